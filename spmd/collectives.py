@@ -1,0 +1,49 @@
+"""The collectives that a partitioned graph uses beside torch's functional ones.
+
+`sizes` gives each rank's length along `dim`: unlike torch's, these need no even split. `group` is
+a process group's name. Each returns a finished result.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spmd._torch.distributed import resolve_group
+
+
+def _resized(value: Tensor, dim: int, size: int) -> Tensor:
+    return value.new_empty((*value.shape[:dim], size, *value.shape[dim + 1 :]))
+
+
+@torch.library.custom_op("spmd::all_gather", mutates_args=())
+def _all_gather(shard: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor:
+    rows = shard.movedim(dim, 0)
+    whole = _resized(rows, 0, sum(sizes))
+    sent = torch.cat([rows] * len(sizes)).contiguous()
+    dist.all_to_all_single(whole, sent, sizes, [sizes[rank]] * len(sizes), resolve_group(group))
+    return whole.movedim(0, dim).contiguous()
+
+
+@_all_gather.register_fake
+def _(shard: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor:
+    return _resized(shard, dim, sum(sizes))
+
+
+@torch.library.custom_op("spmd::reduce_scatter", mutates_args=())
+def _reduce_scatter(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor:
+    rows = term.movedim(dim, 0).contiguous()
+    terms = _resized(rows, 0, sizes[rank] * len(sizes))
+    dist.all_to_all_single(terms, rows, [sizes[rank]] * len(sizes), sizes, resolve_group(group))
+    total = terms.unflatten(0, (len(sizes), sizes[rank])).sum(0, dtype=term.dtype)
+    return total.movedim(0, dim).contiguous()
+
+
+@_reduce_scatter.register_fake
+def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor:
+    return _resized(term, dim, sizes[rank])
+
+
+all_gather = torch.ops.spmd.all_gather.default
+reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums

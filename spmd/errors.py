@@ -1,0 +1,25 @@
+"""The errors that spmd raises."""
+
+
+class SpmdError(RuntimeError):
+    """The base of spmd's own errors."""
+
+    __module__ = "spmd"
+
+
+class TraceError(SpmdError):
+    """The step does something that a compiled step cannot follow."""
+
+    __module__ = "spmd"
+
+
+class PartitionError(SpmdError):
+    """The step, or its batch, cannot be spread over the ranks as the mode asks."""
+
+    __module__ = "spmd"
+
+
+class RankError(SpmdError):
+    """The ranks disagree, or one of them has gone."""
+
+    __module__ = "spmd"

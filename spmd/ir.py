@@ -1,0 +1,94 @@
+"""The graph that every stage reads and writes.
+
+A step is one FX graph of ATen ops. It is functional, apart from `aten.copy_(placeholder, value)`
+nodes just before the output, which write to inputs. Nothing in it depends on strides (`reshape`
+stands for `view`) except `as_strided`. Its output is a flat list of tensors and sizes.
+
+| `node.meta` key | On | Value |
+|---|---|---|
+| `"val"` | every node | Fake tensors or `SymInt`s: global shapes as captured, then this rank's. |
+| `"origin"` | every op | An `Origin`. |
+| `"input"` | placeholders | An `Input`. Placeholders come in the order of `Role`. |
+| `"owner"` | `read_grad` | The name of the tensor whose gradient it is. |
+| `"results"` | the output | A `Result` for each value. |
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import fx
+
+Phase = Literal["forward", "backward", "update"]
+
+
+class Role(enum.IntEnum):
+    """What an input or a result is to the user."""
+
+    PARAMETER = 0
+    BUFFER = 1
+    GRADIENT = 2  # a `.grad` that outlives the call
+    OPTIMIZER = 3
+    TENSOR = 4  # any other tensor that the step reaches, such as a global
+    ARGUMENT = 5  # a tensor argument that is no batch; as a result, a value that is returned
+    BATCH = 6
+    SCALAR = 7  # a Python number that may change, as a float64 CPU tensor with no dimensions
+    SIZE = 8  # one symbol of the symbolic shapes, as an int
+
+    @property
+    def is_state(self) -> bool:
+        return self <= Role.TENSOR
+
+
+@dataclass(frozen=True)
+class Input:
+    role: Role
+    name: str  # unique in the graph and equal on all ranks, such as "model.fc.weight"
+    owner: str | None = None  # for a gradient or optimizer state, the name of its tensor
+    batch_dim: int | None = None
+
+
+@dataclass(frozen=True)
+class Result:
+    """An output: returned, or new state that the runtime stores in the user's objects."""
+
+    role: Role
+    name: str
+    owner: str | None = None
+    accumulating: bool = False  # a gradient that a later call reduces
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op came from. A backward op has the module and line of its forward op."""
+
+    phase: Phase  # "update" is whatever runs without grad outside modules and the backward pass
+    module: str = ""  # the innermost module, such as "model.layers.3.mlp"
+    source: str = ""  # "train.py:41 in train_step:  loss = model(x)"
+
+
+def inputs(graph: fx.Graph) -> dict[fx.Node, Input]:
+    return {node: node.meta["input"] for node in graph.find_nodes(op="placeholder", sort=True)}
+
+
+def is_write(node: fx.Node) -> bool:
+    """Whether the node stores a new value in an input."""
+    return node.target is torch.ops.aten.copy_.default
+
+
+def _marker(name: str) -> torch.library.CustomOpDef:
+    def identity(value: torch.Tensor) -> torch.Tensor:
+        return value.clone()
+
+    op = torch.library.custom_op(f"spmd::{name}", identity, mutates_args=())
+    op.register_fake(identity)
+    return op
+
+
+# Markers are identities on one device. The partitioner gives them their meaning, and removes them.
+_MARKERS = _marker("read_grad"), _marker("sync_buffer")
+read_grad = torch.ops.spmd.read_grad.default  # the step reads a `.grad`, so it must be whole here
+sync_buffer = torch.ops.spmd.sync_buffer.default  # a forward pass starts, with rank 0's buffer

@@ -1,0 +1,31 @@
+import functools
+
+import hypothesis
+import pytest
+import torch
+
+from tests.pool import Pool
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(2).run(fn, *args)` runs `fn` on the shared pool of that size."""
+    pools = []
+
+    @functools.cache
+    def pool(size):
+        pools.append(Pool(size))
+        return pools[-1]
+
+    yield pool
+    for each in pools:
+        each.close()

@@ -1,0 +1,79 @@
+"""Long-lived gloo workers that run the functions sent to them."""
+
+import datetime
+import multiprocessing
+import tempfile
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+
+def _serve(rank, size, store, pipe, group_timeout):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=group_timeout)
+    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    while True:
+        try:
+            job = pipe.recv_bytes()
+        except EOFError:
+            return
+        try:
+            fn, args, kwargs = cloudpickle.loads(job)
+            torch.manual_seed(0)
+            reply = cloudpickle.dumps((True, fn(*args, **kwargs)))
+        except BaseException:
+            reply = cloudpickle.dumps((False, traceback.format_exc()))
+        pipe.send_bytes(reply)
+
+
+class Pool:
+    """`size` ranks. They start on first use, and afresh after a failure leaves them out of step."""
+
+    def __init__(self, size, group_timeout=300):
+        self.size = size
+        self._group_timeout = group_timeout
+        self._workers = {}
+
+    def _start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor"])
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            args = (rank, self.size, f"{self._folder.name}/store", theirs, self._group_timeout)
+            self._workers[ours] = context.Process(target=_serve, args=args)
+            self._workers[ours].start()
+            theirs.close()
+
+    def run(self, fn, *args, deadline=240, **kwargs):
+        """Calls `fn` on every rank and returns the results in rank order."""
+        if not self._workers:
+            self._start()
+        pipes = list(self._workers)
+        for pipe in pipes:
+            pipe.send_bytes(cloudpickle.dumps((fn, args, kwargs)))
+        end = time.monotonic() + deadline
+        results = {}
+        try:
+            while waiting := [pipe for pipe in pipes if pipe not in results]:
+                ready = wait(waiting, max(0, end - time.monotonic()))
+                assert ready, f"ranks {[pipes.index(p) for p in waiting]} ran past {deadline} s"
+                for pipe in ready:
+                    ok, results[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                    assert ok, f"rank {pipes.index(pipe)} failed:\n{results[pipe]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process in self._workers.values():
+            process.kill()
+            process.join()
+        if self._workers:
+            self._folder.cleanup()
+        self._workers = {}

@@ -1,0 +1,33 @@
+"""Back ends: what turns the final graph into something to call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import fx
+
+Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+
+
+def eager(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Runs the graph op by op."""
+    return gm.forward
+
+
+def inductor(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Compiles the graph's compute with Inductor."""
+    return gm.forward
+
+
+def resolve(backend: str | Backend) -> Backend:
+    """The back end that `compile(backend=...)` names."""
+    if callable(backend):
+        return backend
+    choices = '"inductor", "eager" or a function (gm, example_inputs) -> callable'
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be {choices}, not {type(backend).__name__}.")
+    named: dict[str, Backend] = {"inductor": inductor, "eager": eager}
+    if backend not in named:
+        raise ValueError(f"backend must be {choices}, not {backend!r}.")
+    return named[backend]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spmd._torch.distributed import resolve_group
+from spmd._torch.distributed import functional, resolve_group
 
 
 def _resized(value: Tensor, dim: int, size: int) -> Tensor:
@@ -47,3 +47,7 @@ def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor
 
 all_gather = torch.ops.spmd.all_gather.default
 reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
+all_reduce = functional.all_reduce.default
+broadcast = functional.broadcast.default
+wait = functional.wait_tensor.default
+COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait)

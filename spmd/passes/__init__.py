@@ -1,0 +1,1 @@
+"""Rewrites of one rank's graph, between the partitioner and the back end."""

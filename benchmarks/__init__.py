@@ -1,0 +1,1 @@
+"""Measurements of spmd beside its peers."""

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import fx
 
+from spmd.backends.inductor import Inductor
+
 Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 
 
@@ -15,19 +17,14 @@ def eager(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., An
     return gm.forward
 
 
-def inductor(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Compiles the graph's compute with Inductor."""
-    return gm.forward
-
-
 def resolve(backend: str | Backend) -> Backend:
-    """The back end that `compile(backend=...)` names."""
+    """The back end that `compile(backend=...)` names. Each step resolves its own."""
     if callable(backend):
         return backend
     choices = '"inductor", "eager" or a function (gm, example_inputs) -> callable'
     if not isinstance(backend, str):
         raise TypeError(f"backend must be {choices}, not {type(backend).__name__}.")
-    named: dict[str, Backend] = {"inductor": inductor, "eager": eager}
+    named: dict[str, Backend] = {"inductor": Inductor(), "eager": eager}
     if backend not in named:
         raise ValueError(f"backend must be {choices}, not {backend!r}.")
     return named[backend]

@@ -1,0 +1,122 @@
+"""Inductor's private entry points."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+# Takes its inputs out of the list, so that each is freed after its last use.
+Kernel = Callable[[list[Any]], Sequence[Any]]
+
+_OPTIONS = {
+    # Channels-last costs a copy of each weight in each step, and a segment cannot hand it on.
+    "layout_optimization": False,
+    # The patterns take seconds to load, and they serve inference and unfused attention.
+    "pattern_matcher": False,
+    "comprehensive_padding": False,  # the next segment expects the strides that eager gives
+}
+
+
+def is_aten(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
+
+
+def aliased_arguments(node: fx.Node) -> list[fx.Node]:
+    """The arguments whose memory an op's schema says that it returns or writes."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    found: list[fx.Node] = []
+    for position, argument in enumerate(node.target._schema.arguments):
+        if argument.alias_info is not None:
+            given = node.args[position] if position < len(node.args) else None
+            fx.map_arg(node.kwargs.get(argument.name, given), found.append)
+    return found
+
+
+def mutates(target: Any) -> bool:
+    return isinstance(target, OpOverload) and target._schema.is_mutable
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def cache_folder(name: str) -> str:
+    """A folder of ours inside Inductor's cache, which `TORCHINDUCTOR_CACHE_DIR` moves."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    folder = os.path.join(cache_dir(), "spmd", name)
+    os.makedirs(folder, exist_ok=True)
+    return folder
+
+
+def _fresh(values: Sequence[Any]) -> tuple[list[Any], FakeTensorMode]:
+    """Fake tensors like these, with no shared memory or known contents, and the same symbols."""
+    sizes = (
+        size
+        for value in values
+        for size in (value.shape if isinstance(value, torch.Tensor) else [value])
+    )
+    shape_envs = (size.node.shape_env for size in sizes if isinstance(size, torch.SymInt))
+    mode = FakeTensorMode(shape_env=next(shape_envs, None) or ShapeEnv())
+    with mode:
+        return [
+            torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+            if isinstance(value, torch.Tensor)
+            else value
+            for value in values
+        ], mode
+
+
+@contextlib.contextmanager
+def _compiling(mode: FakeTensorMode) -> Iterator[None]:
+    from torch._functorch import config as aot_config
+    from torch._guards import TracingContext, tracing
+
+    with (
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        tracing(TracingContext(mode)),
+        aot_config.patch(enable_autograd_cache=False),  # a hit would hide the inner kernel
+    ):
+        yield
+
+
+def compile_graph(gm: fx.GraphModule, examples: Sequence[Any], checked: bool) -> Kernel:
+    """Compiles `gm`, which it takes over, for inputs that share no memory.
+
+    Guards on symbolic sizes go to the examples' `ShapeEnv`. A kernel that is `checked` raises on a
+    tensor with an unexpected size or stride.
+    """
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    inputs, mode = _fresh(examples)
+    options = {**_OPTIONS, "size_asserts": checked}
+    results = len(gm.graph.output_node().args[0])  # type: ignore[arg-type]
+    direct: list[Kernel] = []
+
+    def compile_inner(inner: fx.GraphModule, inner_inputs: Sequence[Any], **kwargs: Any) -> Any:
+        arity = len(inner_inputs), len(inner.graph.output_node().args[0])  # type: ignore[arg-type]
+        kernel = compile_fx_inner(inner, inner_inputs, **kwargs)
+        if arity == (len(inputs), results):
+            direct.append(getattr(kernel, "current_callable", kernel))
+        return kernel
+
+    with _compiling(mode):
+        wrapped: Any = compile_fx(gm, inputs, compile_inner, config_patches=options)
+    # Where AOTAutograd's wrapper has nothing to do, it costs time and keeps the inputs alive.
+    return direct[0] if direct else lambda box: wrapped(*box)

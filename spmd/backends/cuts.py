@@ -1,0 +1,174 @@
+"""Cuts a graph into segments, so that what repeats in a model gives equal segments."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import fx
+
+from spmd.backends.nodes import Kind, Nodes
+from spmd.ir import is_write
+
+Segment = list[fx.Node]
+
+_BLOCK_NODES = 48  # a smaller module, such as a layer of an `nn.Sequential`, is fused with the next
+_UPDATE = ("", "update")
+
+
+def cut(graph: fx.Graph, nodes: Nodes) -> Iterator[fx.Node | Segment]:
+    """The eager nodes and the segments of compute between them, in the order to run them."""
+    places = _places(graph)
+    work = [node for node in graph.nodes if nodes.kind[node] in (Kind.COMPUTE, Kind.EAGER)]
+    for place, run in itertools.groupby(
+        _with_results_next(work), lambda node: nodes.kind[node] is Kind.COMPUTE and places[node]
+    ):
+        if not place:
+            yield from run
+            continue
+        for piece in _pieces(list(run), nodes) if place == _UPDATE else [list(run)]:
+            yield from _without_aliasing(piece, nodes)
+
+
+def _is_result(node: fx.Node) -> bool:
+    """Whether the node picks one result of an op that has several."""
+    source = node.args[0] if node.target is operator.getitem else None
+    return (
+        isinstance(source, fx.Node)
+        and len(node.all_input_nodes) == 1
+        and isinstance(source.meta.get("val"), tuple | list)
+    )
+
+
+def _with_results_next(work: list[fx.Node]) -> Iterator[fx.Node]:
+    """The nodes with each op's results right after it, so that no tuple crosses a cut."""
+    waiting = set(work)
+
+    def emit(node: fx.Node) -> Iterator[fx.Node]:
+        if node in waiting:
+            waiting.remove(node)
+            yield node
+            for user in filter(_is_result, node.users):
+                yield from emit(user)
+
+    for node in work:
+        yield from emit(node)
+
+
+def _numbered_prefixes(module: str) -> list[str]:
+    parts = module.split(".")
+    return [".".join(parts[: index + 1]) for index, part in enumerate(parts) if part.isdigit()]
+
+
+def _places(graph: fx.Graph) -> dict[fx.Node, tuple[str, str]]:
+    """Each node's repeated block and phase. Outside blocks, forward and backward fuse."""
+    modules = Counter(node.meta["origin"].module for node in graph.nodes if "origin" in node.meta)
+    sizes: Counter[str] = Counter()
+    for module, count in modules.items():
+        sizes.update(dict.fromkeys(_numbered_prefixes(module), count))
+    large = {prefix for prefix, count in sizes.items() if count >= _BLOCK_NODES}
+    lists = Counter(prefix.rpartition(".")[0] for prefix in large)
+    repeated = {prefix for prefix in large if lists[prefix.rpartition(".")[0]] > 1}
+    blocks = {
+        module: max(repeated.intersection(_numbered_prefixes(module)), key=len, default="")
+        for module in modules
+    }
+    places: dict[fx.Node, tuple[str, str]] = {}
+    place = ("", "")
+    for node in graph.nodes:
+        if _is_result(node):
+            places[node] = places[node.all_input_nodes[0]]
+            continue
+        if origin := node.meta.get("origin"):
+            block = blocks[origin.module]
+            if origin.phase == "update":
+                place = _UPDATE
+            else:
+                place = (block, origin.phase if block else "")
+        places[node] = place
+    return places
+
+
+def _is_scalar(node: fx.Node) -> bool:
+    value = node.meta["val"]
+    return not isinstance(value, tuple | list) and (
+        not isinstance(value, torch.Tensor) or value.dim() == 0
+    )
+
+
+def _pieces(run: Segment, nodes: Nodes) -> list[Segment]:
+    """Splits an update into its independent parts, which repeat for tensors of one shape.
+
+    Scalar maths gets parts of its own: inlined in a loop, it would be done for every element.
+    """
+    stages: dict[fx.Node, int] = {}  # even for scalar maths, odd for the rest
+    leaders: dict[fx.Node, fx.Node] = {}
+    last_write: dict[fx.Node, fx.Node] = {}
+    readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+
+    def leader(node: fx.Node) -> fx.Node:
+        while leaders[node] is not node:
+            leaders[node] = node = leaders[leaders[node]]
+        return node
+
+    for node in run:
+        reads = nodes.reads(node)
+        roots = [nodes.root[source] for source in reads]
+        before = [source for source in reads if source in stages]
+        before += [last_write[root] for root in roots if root in last_write]
+        for root in roots:
+            readers[root].append(node)
+        if is_write(node):
+            before += [reader for reader in readers.pop(roots[0]) if reader is not node]
+            last_write[roots[0]] = node
+        bulk = not all(map(_is_scalar, (node, *node.all_input_nodes)))
+        stage = max((stages[other] for other in before), default=0)
+        stages[node] = stage + (stage + bulk) % 2
+        leaders[node] = node
+        for other in before:
+            if stages[other] == stages[node]:
+                leaders[leader(other)] = leader(node)
+    pieces: dict[fx.Node, Segment] = defaultdict(list)
+    for node in sorted(run, key=stages.__getitem__):
+        pieces[leader(node)].append(node)
+    return list(pieces.values())
+
+
+def _without_aliasing(run: Segment, nodes: Nodes) -> Iterator[fx.Node | Segment]:
+    """Cuts wherever a segment would write memory that it also reaches by another name.
+
+    Inductor takes its inputs to be disjoint, and would order their reads and writes freely.
+    """
+    segment: Segment = []
+    made: set[fx.Node] = set()
+    names: dict[fx.Node, set[fx.Node]] = defaultdict(set)
+    written: set[fx.Node] = set()
+
+    def admit(node: fx.Node) -> bool:
+        reads = nodes.reads(node)
+        if is_write(node):
+            if nodes.root[node] in made or reads[0] in made:
+                return False
+            written.add(nodes.root[node])
+        for source in reads:
+            if source not in made:
+                names[nodes.root[source]].add(source)
+        roots = (nodes.root[source] for source in reads)
+        return all(len(names[root]) <= 1 for root in roots if root in written)
+
+    for node in run:
+        if not admit(node):
+            if segment:
+                yield segment
+            segment, made, names, written = [], set(), defaultdict(set), set()
+            if not admit(node):
+                yield node
+                names, written = defaultdict(set), set()
+                continue
+        segment.append(node)
+        made.add(node)
+    if segment:
+        yield segment

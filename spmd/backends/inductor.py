@@ -1,0 +1,124 @@
+"""The Inductor back end: compiles each distinct segment of a graph once."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import hashlib
+import logging
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import filelock
+import torch
+from torch import Tensor, fx
+
+from spmd._torch.inductor import Kernel, cache_folder, compile_graph, has_cpp_compiler
+from spmd.backends.segments import Unit, split
+
+logger = logging.getLogger("spmd")
+
+_PATIENCE = 120  # seconds to wait for another process's compile before doing it as well
+
+
+class Inductor:
+    """A back end for one step. The step's programs share the segments that they have in common."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, Kernel | None] = {}
+        self._has_compiler: bool | None = None
+
+    def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        if not self._is_available():
+            return gm.forward
+        start = time.perf_counter()
+        outer, units = split(gm)
+        for unit in units:
+            unit.kernel = self._kernels.get(_key(unit))
+        new = [unit for unit in units if _key(unit) not in self._kernels]
+        for unit in _in_turns(new):
+            unit.kernel = _compile(unit.gm, unit.inputs, unit.label)
+            # A symbolic kernel holds only under the guards that it left with this program.
+            if all(isinstance(value, Tensor) for value in unit.inputs):
+                self._kernels[_key(unit)] = unit.kernel
+        logger.info(
+            "Inductor compiled a program in %.1f s: %d segments, %d distinct, %d new",
+            time.perf_counter() - start,
+            sum(unit.uses for unit in units),
+            len(units),
+            len(new),
+        )
+        return outer.forward
+
+    def compile_kernel(self, gm: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
+        """Compiles a graph whole, for disjoint contiguous inputs that the caller vouches for."""
+        inputs = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder", sort=True)]
+        kernel = self._is_available() and _compile(gm, inputs, "a flat kernel", checked=False)
+        return (lambda *tensors: kernel([*tensors])) if kernel else gm.forward
+
+    def _is_available(self) -> bool:
+        if self._has_compiler is None:
+            self._has_compiler = has_cpp_compiler()
+            if not self._has_compiler:
+                warnings.warn(
+                    "spmd found no C++ compiler, so the step runs without Inductor, more slowly. "
+                    'Install g++ or set CXX; or pass backend="eager" to silence this.',
+                    stacklevel=2,
+                )
+        return self._has_compiler
+
+
+def _key(unit: Unit) -> str:
+    settings = (
+        torch.get_num_threads(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    return hashlib.sha256(f"{settings}{unit.key}".encode()).hexdigest()
+
+
+def _in_turns(units: list[Unit]) -> Iterator[Unit]:
+    """Each unit, under a lock on the machine. Those that another rank is compiling come last.
+
+    By then they are in Inductor's cache, so the ranks share the work without a message.
+    """
+    postponed = []
+    for unit in units:
+        lock = filelock.FileLock(os.path.join(cache_folder("locks"), _key(unit)))
+        try:
+            lock.acquire(timeout=0)
+        except filelock.Timeout:
+            postponed.append((unit, lock))
+            continue
+        try:
+            yield unit
+        finally:
+            lock.release()
+    for unit, lock in postponed:
+        with contextlib.suppress(filelock.Timeout), lock.acquire(timeout=_PATIENCE):
+            pass
+        yield unit
+
+
+def _compile(
+    gm: fx.GraphModule, inputs: list[Any], label: str, checked: bool = True
+) -> Kernel | None:
+    start = time.perf_counter()
+    graph = copy.deepcopy(gm.graph)
+    for node in graph.nodes:
+        node.meta = {}
+    try:
+        kernel = compile_graph(fx.GraphModule(gm, graph), inputs, checked)
+    except Exception as error:  # raising on one rank would strand the others
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"Inductor could not compile a part of {label}, which will run eagerly: {reason}",
+            stacklevel=2,
+        )
+        logger.debug("the graph:\n%s", gm.code, exc_info=True)
+        return None
+    logger.debug("Inductor compiled a part of %s in %.1f s", label, time.perf_counter() - start)
+    return kernel

@@ -1,0 +1,15 @@
+"""The parallel modes. Each says where inputs and state live, and the partitioner does the rest."""
+
+from spmd.modes.base import ParallelMode
+from spmd.modes.data import DataParallel, DTensorExpandMode, override_placements
+from spmd.modes.hybrid import Hybrid
+from spmd.partition import Partitioned
+
+__all__ = [
+    "DTensorExpandMode",
+    "DataParallel",
+    "Hybrid",
+    "ParallelMode",
+    "Partitioned",
+    "override_placements",
+]

@@ -1,0 +1,124 @@
+"""What every parallel mode offers."""
+
+from __future__ import annotations
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd import mesh as meshes
+from spmd.partition import Axis, Partitioned, Strategy, partition
+
+GraphPass = Callable[[fx.GraphModule], fx.GraphModule]
+
+
+class ParallelMode(abc.ABC):
+    """How a step is spread over the ranks.
+
+    A subclass needs `partition` and `transform_and_compile`. By default its mesh is one dimension
+    over all ranks, and each rank's step is traced on that rank's own batch.
+    """
+
+    input_batch_dim: int = 0
+    _given_mesh: DeviceMesh | None = None
+    _sizes: tuple[int | None, ...] = (None,)
+
+    def __init__(self, *, mesh: DeviceMesh | None = None, size: int | None = None) -> None:
+        if mesh is not None and not isinstance(mesh, DeviceMesh):
+            raise TypeError(f"`mesh` must be a DeviceMesh, not {type(mesh).__name__}.")
+        if size is not None and type(size) is not int:
+            raise TypeError(f"`size` must be a number of ranks, not {size!r}.")
+        if size is not None and size < 1:
+            raise ValueError(f"`size` must be at least 1, not {size}.")
+        if mesh is not None and size not in (None, mesh.size()):
+            raise ValueError(f"`size` is {size}, but `mesh` has {mesh.size()} ranks. Pass one.")
+        self._given_mesh = mesh
+        self._sizes = (size,) if mesh is None else tuple(mesh.shape)
+
+    @abc.abstractmethod
+    def partition(self, gm: fx.GraphModule) -> Partitioned:
+        """Turns the captured step into this rank's program. The argument is provisional."""
+
+    @abc.abstractmethod
+    def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
+        """Finishes this rank's program."""
+
+    @property
+    def mesh(self) -> DeviceMesh | None:
+        """Built on first use. None with no process group and no launcher."""
+        # None is not remembered, as the program may yet start a process group.
+        if self.__dict__.get("_built_mesh") is None:
+            if self._given_mesh is not None:
+                meshes.check_mesh(self._given_mesh)
+            self._built_mesh = self._given_mesh or meshes.world_mesh(self._sizes)
+        return self._built_mesh
+
+    @mesh.setter
+    def mesh(self, mesh: DeviceMesh | None) -> None:
+        self._given_mesh, self._built_mesh = mesh, None
+
+    @property
+    def device(self) -> torch.device:
+        """Where this rank's model and batches belong."""
+        mesh = self.mesh
+        return meshes.current_device(mesh.device_type if mesh else meshes.default_device_type())
+
+    @property
+    def data_size(self) -> int:
+        """How many different batches the ranks pass to one step."""
+        mesh = self.mesh
+        return math.prod(mesh.size(d) for d in self._data_dims(mesh)) if mesh else 1
+
+    @property
+    def data_rank(self) -> int:
+        """Which of those batches is this rank's."""
+        mesh = self.mesh
+        return meshes.ranks_along(mesh, self._data_dims(mesh)).index(mesh.get_rank()) if mesh else 0
+
+    @property
+    def joined_ranks(self) -> list[int]:
+        """The ranks whose batches the step sees as one, in the order that they are joined."""
+        mesh = self.mesh
+        if mesh is None:
+            return [0]
+        strategies = self._strategies(mesh.ndim)
+        return meshes.ranks_along(mesh, [d for d, s in enumerate(strategies) if s.joins_batches])
+
+    def _strategies(self, ndim: int) -> Sequence[Strategy]:
+        """What each dimension of the mesh does."""
+        return [Strategy("own")] * ndim
+
+    def _data_dims(self, mesh: DeviceMesh) -> list[int]:
+        return [d for d, s in enumerate(self._strategies(mesh.ndim)) if s.batches != "same"]
+
+
+class PlacingMode(ParallelMode):
+    """A mode that is no more than a strategy for each mesh dimension."""
+
+    custom_passes: GraphPass | None = None
+
+    def partition(self, gm: fx.GraphModule) -> Partitioned:
+        mesh = self.mesh
+        if mesh is None:
+            return partition(gm, [])
+        meshes.check_dtensors(gm, mesh)
+        axes = [
+            Axis(mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name, strategy)
+            for d, strategy in enumerate(self._strategies(mesh.ndim))
+        ]
+        return partition(gm, axes)
+
+    def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
+        if self.custom_passes is None:
+            return gm
+        result = self.custom_passes(gm)
+        if not isinstance(result, fx.GraphModule):
+            raise TypeError(
+                f"`custom_passes` must return the GraphModule, not {type(result).__name__}."
+            )
+        result.recompile()
+        return result

@@ -1,0 +1,60 @@
+"""Several modes at once, each on its own mesh dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd.mesh import fit_sizes
+from spmd.modes.base import PlacingMode
+from spmd.partition import Strategy
+
+
+class Hybrid(PlacingMode):
+    """One mesh dimension for each mode, outermost first.
+
+    Each mode takes `size=` and one may leave it out, unless `mesh` gives the sizes.
+    """
+
+    def __init__(
+        self, *modes: PlacingMode, mesh: DeviceMesh | None = None, size: int | None = None
+    ) -> None:
+        super().__init__(mesh=mesh, size=size)
+        if not modes:
+            raise ValueError("Hybrid needs at least one mode.")
+        for mode in modes:
+            if not isinstance(mode, PlacingMode) or isinstance(mode, Hybrid):
+                raise TypeError(
+                    f"Hybrid takes modes such as DataParallel(...), one by one, not {mode!r}."
+                )
+            if mode._given_mesh is not None:
+                raise ValueError(f"{mode!r} has a `mesh`. Give the whole mesh to Hybrid instead.")
+        batch_dims = {mode.input_batch_dim for mode in modes}
+        if len(batch_dims) > 1:
+            raise ValueError(f"Hybrid's modes differ in `input_batch_dim`: {sorted(batch_dims)}.")
+        sizes = tuple(mode._sizes[0] for mode in modes)
+        if mesh is None:
+            if sizes.count(None) > 1:
+                raise ValueError(
+                    f"{sizes.count(None)} of Hybrid's modes have no `size=`. Only one may omit it."
+                )
+            self._sizes = sizes if size is None else fit_sizes(sizes, size)
+        elif len(sizes) != mesh.ndim or any(
+            ours not in (None, theirs) for ours, theirs in zip(sizes, mesh.shape, strict=True)
+        ):
+            raise ValueError(f"Hybrid's modes have sizes {sizes}, but `mesh` is {mesh.shape}.")
+        self.modes = modes
+        self.input_batch_dim = batch_dims.pop()
+
+    def _strategies(self, ndim: int) -> Sequence[Strategy]:
+        return [mode._strategies(1)[0] for mode in self.modes]
+
+    def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
+        for mode in self.modes:
+            gm = mode.transform_and_compile(gm)
+        return gm
+
+    def __repr__(self) -> str:
+        return f"Hybrid({', '.join(map(repr, self.modes))})"

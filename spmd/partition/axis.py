@@ -1,0 +1,40 @@
+"""What a mode tells the partitioner about each mesh dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+# The ranks of an axis each run on their own batch, run as one on the batches joined, or all pass
+# the same batch.
+Batches = Literal["own", "joined", "same"]
+Style = Literal["replicate", "shard_update", "fully_shard"]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    batches: Batches
+    style: Style = "replicate"
+    reduce_dtype: torch.dtype | None = None
+    sharded_dims: Mapping[str, int] = field(default_factory=dict)  # by parameter, before `style`
+
+    @property
+    def joins_batches(self) -> bool:
+        return self.batches == "joined"
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A mesh dimension, as one rank sees it."""
+
+    size: int
+    rank: int
+    group: str  # the name of the process group
+    strategy: Strategy
+
+    @property
+    def per_rank(self) -> bool:
+        return self.strategy.batches == "own" and self.size > 1

@@ -156,7 +156,7 @@ class _AllGather:
 
         for blocks, receives in zip(self._rounds, self._receives, strict=True):
             sends = [self._post(self._group.send, known, -start) for start, _, known in blocks]
-            for (start, (into,), _), work in zip(blocks, receives, strict=True):
+            for (_, (into,), _), work in zip(blocks, receives, strict=True):
                 if status := wait(work):
                     into[:, 0] = _UNKNOWN
                     into[0, 0] = status

@@ -70,6 +70,12 @@ class Pool:
             raise
         return [results[pipe] for pipe in pipes]
 
+    def kill(self, rank):
+        """Kills one rank. Later jobs run on the others."""
+        process = self._workers.pop(list(self._workers)[rank])
+        process.kill()
+        process.join()
+
     def close(self):
         for process in self._workers.values():
             process.kill()

@@ -1,0 +1,72 @@
+"""Replaces a parameter that cannot change in place, leaving a forwarding address.
+
+A plain tensor cannot become a DTensor, and whoever still holds the old object (a second optimizer,
+a list) must neither keep its memory alive nor train a stale copy.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from spmd._torch.dtensor import mark_parameter, release, share_hooks, tree_map_only
+
+_SUCCESSOR = "_spmd_successor"
+
+
+def current(tensor: Tensor) -> Tensor:
+    """The tensor that has taken this one's place, or the tensor itself."""
+    while (successor := tensor.__dict__.get(_SUCCESSOR)) is not None:
+        tensor = successor
+    return tensor
+
+
+@functools.cache
+def _tombstone(base: type) -> type:
+    class Replaced(base):  # type: ignore[valid-type, misc]
+        __slots__ = ()
+
+        @classmethod
+        def __torch_function__(
+            cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            args, kwargs = tree_map_only(Tensor, current, (args, kwargs or {}))
+            return func(*args, **kwargs)
+
+        def __getattr__(self, name: str) -> Any:
+            return getattr(current(self), name)
+
+        def __repr__(self) -> str:
+            return repr(current(self))
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+            return copy.deepcopy(current(self), memo)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            return current, (current(self),)
+
+    return Replaced
+
+
+def succeed(old: Tensor, value: Tensor) -> Tensor:
+    """Returns a leaf like `old` that holds `value`, and makes `old` stand for it."""
+    is_parameter = isinstance(old, nn.Parameter)
+    new = nn.Parameter(value, False) if is_parameter and not isinstance(value, DTensor) else value
+    new.__dict__.update(old.__dict__)
+    if is_parameter and isinstance(new, DTensor):
+        mark_parameter(new)
+    new.requires_grad_(old.requires_grad)
+    share_hooks(old, new)
+    if old.grad is not None and old.grad.device == new.device:
+        new.grad = old.grad
+    old.grad = None
+    release(old)
+    old.__dict__.clear()
+    old.__dict__[_SUCCESSOR] = new
+    old.__class__ = _tombstone(type(old))
+    return new

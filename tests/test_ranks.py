@@ -1,0 +1,110 @@
+import os
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spmd.ranks
+from spmd.errors import RankError, TraceError
+from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained
+from tests.pool import Pool
+
+
+def test_a_lone_process_needs_no_group():
+    assert not ensure_process_group()
+    assert channel().exchange("step", [1, 2]) == [[1, 2]]
+    assert channel().gather("step", {"a": 1}) == [{"a": 1}]
+    with pytest.raises(KeyError), channel().together("step"):
+        raise KeyError("a")
+
+
+@pytest.mark.parametrize("fan_out", [2, 3, 16])
+def test_every_rank_gets_all_numbers_and_values(ranks, fan_out):
+    def job():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(spmd.ranks, "_FAN_OUT", fan_out)
+            control, rank = Channel(dist.group.WORLD), dist.get_rank()
+            for step in range(20):
+                got = control.exchange("step", [step, -(2**63)] * rank)
+                assert got == [[step, -(2**63)] * r for r in range(4)]
+            assert control.gather("step", "é" * 10**5 * rank) == ["é" * 10**5 * r for r in range(4)]
+
+    ranks(4).run(job)
+
+
+def test_ranks_in_different_activities_all_raise_and_can_go_on(ranks):
+    def job():
+        with pytest.raises(RankError, match=r"rank 2: save\n  ranks 0, 1 and 3: train_step"):
+            if dist.get_rank() == 2:
+                channel().gather("save", {})
+            channel().exchange("train_step", [1])
+        return channel().exchange("train_step", [1])
+
+    assert ranks(4).run(job) == [[[1]] * 4] * 4
+
+
+@pytest.mark.parametrize("kind", [TraceError, FileNotFoundError])
+def test_an_error_on_one_rank_is_raised_on_all(ranks, kind):
+    def job():
+        with pytest.raises(kind) as caught, channel().together("a"), channel().together("load"):
+            if dist.get_rank() == 1:
+                raise kind("no good")
+            channel().gather("load", 1)
+        assert channel().exchange("next", [3]) == [[3], [3]]
+        return str(caught.value)
+
+    assert ranks(2).run(job) == ["load failed on rank 1: no good", "no good"]
+
+
+@pytest.mark.parametrize("connected", [False, True])
+def test_a_rank_that_never_comes_is_named(ranks, connected):
+    def job():
+        control = Channel(dist.group.WORLD)
+        if connected:
+            control.exchange("step", [])
+        if dist.get_rank() != 2:
+            with pytest.raises(RankError, match=r"but rank 2 did not come within 1 s"):
+                control.exchange("step", [], timeout=1)
+        dist.barrier()
+
+    ranks(4).run(job, deadline=60)
+
+
+def test_a_rank_that_dies_is_named_at_once():
+    def die_later():
+        channel().exchange("step", [])
+        return os.getpid()
+
+    def survive():
+        start = time.monotonic()
+        with pytest.raises(RankError, match="rank 1 left the job"):
+            channel().exchange("step", [])
+        with pytest.raises(RankError, match="rank 1 left the job"), lost_ranks_explained():
+            dist.broadcast(torch.ones(1), 1)
+        return time.monotonic() - start
+
+    pool = Pool(3)
+    try:
+        pool.run(die_later)
+        pool.kill(1)
+        assert max(pool.run(survive, deadline=60)) < 30
+    finally:
+        pool.close()
+
+
+def test_a_new_default_group_gets_a_new_channel(tmp_path):
+    def job():
+        rank, first = dist.get_rank(), channel()
+        first.exchange("step", [])
+        dist.destroy_process_group()
+        assert channel().size == 1
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=2)
+        assert channel() is not first
+        return channel().exchange("step", [rank])
+
+    pool = Pool(2)
+    try:
+        assert pool.run(job, deadline=60) == [[[0], [1]]] * 2
+    finally:
+        pool.close()

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -92,6 +93,8 @@ def _compiling(mode: FakeTensorMode) -> Iterator[None]:
         torch._C._DisableAutocast(),
         tracing(TracingContext(mode)),
         aot_config.patch(enable_autograd_cache=False),  # a hit would hide the inner kernel
+        # That pass serves Dynamo, and raises if the `ShapeEnv` has ever seen a float.
+        mock.patch.dict(os.environ, TENSORIFY_PYTHON_SCALARS="0"),
     ):
         yield
 

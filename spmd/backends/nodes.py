@@ -54,7 +54,9 @@ def _reshape_copies(node: fx.Node) -> bool:
     source = node.all_input_nodes[0].meta["val"]
     sizes, strides = [*map(_hint, source.shape)], [*map(_hint, source.stride())]
     try:
-        torch.empty_strided(sizes, strides, device="meta").view([*map(_hint, node.meta["val"].shape)])
+        torch.empty_strided(sizes, strides, device="meta").view(
+            [*map(_hint, node.meta["val"].shape)]
+        )
     except RuntimeError:
         return True
     return False

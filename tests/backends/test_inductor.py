@@ -130,7 +130,8 @@ def test_custom_random_and_data_dependent_ops_run_between_segments():
         y = transposed(x.sin() + 1).cos() * torch.rand_like(x) + torch.rand_like(x)
         return [y, (y[y > 0.5] * 2).sum()]
 
-    gm = trace(step, random(4, 6), mode="symbolic")
+    gm = trace(step, random(4, 6))
+    assert len(split(gm)[1]) == 2
     assert_same(gm, resolve("inductor")(gm, []), random(4, 6))
 
 

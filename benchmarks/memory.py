@@ -1,0 +1,56 @@
+"""Measures memory at the C allocator, which sees tensors, gloo's buffers and oneDNN's alike."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import threading
+from collections.abc import Callable
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
+
+
+_mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+if _mallinfo is not None:
+    _mallinfo.restype = _MallocInfo
+
+
+def _allocated() -> int:
+    if _mallinfo is None:
+        return 0
+    info = _mallinfo()
+    return info.uordblks + info.hblkhd
+
+
+def settled() -> int:
+    """The bytes in use once garbage is collected. Always 0 without glibc 2.33 or later."""
+    while gc.collect():
+        pass
+    return _allocated()
+
+
+def peak_during(work: Callable[[], object]) -> int:
+    """The most bytes in use while `work` runs, sampled about every millisecond."""
+    done = threading.Event()
+    samples = [_allocated()]
+
+    def sample() -> None:
+        while not done.wait(0.0005):
+            samples.append(_allocated())
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        work()
+    finally:
+        done.set()
+        thread.join()
+    return max(samples)

@@ -1,0 +1,236 @@
+"""Fine-tunes a language model with a compiled train step.
+
+torchrun --standalone --nproc-per-node 2 examples/finetune.py --mode fully_shard
+"""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import os
+import sys
+import time
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch import Tensor, nn
+
+import spmd
+
+MODES = {
+    "replicate": lambda: spmd.DataParallel("replicate"),
+    "shard_update": lambda: spmd.DataParallel("shard_update"),
+    "fully_shard": lambda: spmd.DataParallel("fully_shard"),
+    "default": lambda: spmd.DTensorExpandMode(),
+    "hybrid": lambda: spmd.Hybrid(
+        spmd.DataParallel("replicate"), spmd.DataParallel("fully_shard", size=2)
+    ),
+}
+HELD_OUT_ROWS = 8
+
+
+def train_step(model, opt, tokens, accumulate, clip, update):
+    """An ordinary step. Gradients add up over calls until one has `update` set."""
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+    (loss / accumulate).backward()
+    if update:
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
+        opt.step()
+        opt.zero_grad()
+    return loss.detach()
+
+
+def read_text(path: Path) -> str:
+    """The text of a file in UTF-8, in UTF-16 or UTF-32 with a byte order mark, or in cp1252."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        sys.exit(f"--text: cannot read {path}: {error.strerror}.")
+    encodings = ["utf-8-sig", "cp1252"]
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encodings = ["utf-32"]
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encodings = ["utf-16"]
+    for encoding in encodings:
+        try:
+            text = data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" not in text:
+            if encoding == "cp1252":
+                say(f"{path} is not UTF-8; reading it as Windows-1252.")
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    sys.exit(f"--text: {path} is not plain text in a known encoding. Save it as UTF-8.")
+
+
+def load_rows(args: argparse.Namespace, tokenizer) -> tuple[Tensor, Tensor]:
+    """The text as shuffled rows of tokens: those to train on, and those held out."""
+    # Many of Python's help topics repeat one another, which would leak into the held-out rows.
+    paragraphs = dict.fromkeys("\n\n".join(topics.values()).split("\n\n"))
+    text = read_text(args.text) if args.text else "\n".join(" ".join(p.split()) for p in paragraphs)
+    tokens = torch.tensor(tokenizer(text, verbose=False)["input_ids"])
+    count = len(tokens) // args.length
+    if count < 2:
+        sys.exit(
+            f"The text has {len(tokens)} tokens, and two rows of --length {args.length} need "
+            f"{2 * args.length}. Give a longer --text or a smaller --length."
+        )
+    rows = tokens[: count * args.length].view(count, args.length)
+    rows = rows[torch.randperm(count, generator=torch.Generator().manual_seed(0))]
+    held_out = min(HELD_OUT_ROWS, max(count // 10, 1))
+    return rows[held_out:], rows[:held_out]
+
+
+def batch_of(rows: Tensor, call: int, size: int, rank: int, ranks: int) -> Tensor:
+    """A rank's rows for one call. They follow from the call's number, so a run can resume."""
+    first = (call * ranks + rank) * size
+    return rows[torch.arange(first, first + size) % len(rows)]
+
+
+def load_model(args: argparse.Namespace):
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
+        config = transformers.AutoConfig.from_pretrained(args.model)
+        if args.no_dropout:
+            for name, value in config.to_dict().items():
+                if "drop" in name and isinstance(value, float):
+                    setattr(config, name, 0.0)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            args.model, config=config, dtype=torch.float32
+        )
+    except (OSError, ValueError) as error:
+        sys.exit(f"--model: cannot load {args.model} as a causal language model.\n{error}")
+    if args.length > (limit := getattr(config, "max_position_embeddings", args.length)):
+        sys.exit(f"--length is {args.length}, but {args.model} takes at most {limit} tokens.")
+    return model.train(), tokenizer
+
+
+def make_optimizer(model: nn.Module, args: argparse.Namespace):
+    opt = torch.optim.AdamW(model.parameters(), args.lr)
+    warm_up = torch.optim.lr_scheduler.LambdaLR(opt, lambda n: min(1, (n + 1) / (args.warmup + 1)))
+    return opt, warm_up
+
+
+@torch.no_grad()
+def evaluate(model: nn.Module, rows: Tensor) -> float:
+    """Every rank calls this, as a sharded model gathers its weights from all of them."""
+    loss = model.eval()(input_ids=rows, labels=rows, use_cache=False).loss.item()
+    model.train()
+    return loss
+
+
+def sample(model, tokenizer, prompt: Tensor) -> str:
+    """Greedy, so that every rank makes the same calls."""
+    tokens = model.eval().generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=min(16, getattr(model.config, "max_position_embeddings", 64) // 2),
+        do_sample=False,
+        repetition_penalty=1.3,
+        pad_token_id=tokenizer.eos_token_id,
+    )
+    return tokenizer.decode(tokens[0])
+
+
+def say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)
+
+
+def at_least(low: float, kind: type = int):
+    def number(text: str):
+        if not kind(text) >= low:
+            raise argparse.ArgumentTypeError(f"must be at least {low}, not {text}")
+        return kind(text)
+
+    return number
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    add = parser.add_argument
+    add("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
+    add("--text", type=Path, help="a text file to train on, in place of Python's help topics")
+    add("--mode", choices=MODES, default="replicate", help="how the ranks share the work")
+    add("--backend", choices=["inductor", "eager"], default="inductor", help="spmd's back end")
+    add("--steps", type=at_least(1), default=12, help="optimizer steps")
+    add("--batch", type=at_least(1), default=2, help="rows for each rank in each call")
+    add("--length", type=at_least(2), default=64, help="tokens in a row")
+    add("--lr", type=at_least(0, float), default=1e-4, help="the learning rate")
+    add("--warmup", type=at_least(0), default=2, help="steps over which the rate rises")
+    add("--accumulate", type=at_least(1), default=1, help="calls for each optimizer step")
+    add("--clip", type=at_least(0, float), default=1.0, help="the largest gradient norm")
+    add("--no-dropout", action="store_true", help="switch the model's dropout off")
+    add("--save", type=Path, help="a checkpoint folder; a restarted job resumes from it")
+    add("--save-every", type=at_least(1), default=100, help="steps between checkpoints")
+    add("--resume", type=Path, help="a checkpoint to start from")
+    add("--export", type=Path, help="a folder for the result, as plain transformers loads it")
+    return parser
+
+
+def main() -> None:
+    args = make_parser().parse_args()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    mode = MODES[args.mode]()
+    rank, ranks = mode.data_rank, mode.data_size
+    torch.manual_seed(rank)
+
+    say(f"Loading {args.model} on {ranks} rank{'s' * (ranks > 1)}, mode {args.mode}")
+    model, tokenizer = load_model(args)
+    rows, held_out = (part.to(mode.device) for part in load_rows(args, tokenizer))
+    model.to(mode.device)
+    opt, schedule = make_optimizer(model, args)
+    step = spmd.compile(parallel_mode=mode, backend=args.backend)(train_step)
+
+    objects = {"model": model, "opt": opt, "schedule": schedule}
+    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+    checkpoint = args.save if restarted and args.save and args.save.exists() else args.resume
+    done = spmd.load(checkpoint, objects)["done"] if checkpoint else 0
+    if checkpoint:
+        say(f"Resumed from {checkpoint} after step {done}")
+
+    before = evaluate(model, held_out)
+    say(f"Held-out loss before: {before:.4f}")
+    tokens_per_step = args.accumulate * ranks * args.batch * args.length
+    seconds = []
+    for index in range(done, args.steps):
+        if len(seconds) < 2:
+            say("Compiling, which takes about a minute at first..." if seconds else "Tracing...")
+        start, loss = time.perf_counter(), 0.0
+        for part in range(args.accumulate):
+            tokens = batch_of(rows, index * args.accumulate + part, args.batch, rank, ranks)
+            update = part == args.accumulate - 1
+            loss += step(model, opt, tokens, args.accumulate, args.clip, update).item()
+        schedule.step()
+        seconds.append(time.perf_counter() - start)
+        say(
+            f"step {index + 1:>3}/{args.steps}  loss {loss / args.accumulate:.4f}  "
+            f"{seconds[-1]:5.1f} s  {tokens_per_step / seconds[-1]:.0f} tokens/s"
+        )
+        if args.save and ((index + 1) % args.save_every == 0 or index + 1 == args.steps):
+            spmd.save(args.save, {**objects, "done": index + 1})
+            say(f"Saved step {index + 1} to {args.save}")
+
+    if steady := seconds[2:]:
+        say(f"{tokens_per_step * len(steady) / sum(steady):.0f} tokens a second once compiled")
+    say(f"Held-out loss after: {evaluate(model, held_out):.4f} (before: {before:.4f})")
+    say(f"Sample: {sample(model, tokenizer, held_out[:1, :8])!r}")
+    if args.export:
+        weights = spmd.full_state_dict(model)
+        if rank == 0:
+            model.save_pretrained(args.export, state_dict=weights)
+            tokenizer.save_pretrained(args.export)
+        say(f"Exported to {args.export}")
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -10,27 +9,43 @@ from collections.abc import Iterator
 import torch
 from torch import fx
 
+from spmd._torch.inductor import is_aten, mutates
 from spmd.backends.nodes import Kind, Nodes
 from spmd.ir import is_write
 
 Segment = list[fx.Node]
 
 _BLOCK_NODES = 48  # a smaller module, such as a layer of an `nn.Sequential`, is fused with the next
-_UPDATE = ("", "update")
 
 
 def cut(graph: fx.Graph, nodes: Nodes) -> Iterator[fx.Node | Segment]:
     """The eager nodes and the segments of compute between them, in the order to run them."""
     places = _places(graph)
     work = [node for node in graph.nodes if nodes.kind[node] in (Kind.COMPUTE, Kind.EAGER)]
-    for place, run in itertools.groupby(
-        _with_results_next(work), lambda node: nodes.kind[node] is Kind.COMPUTE and places[node]
-    ):
-        if not place:
-            yield from run
+    run: Segment = []
+    noise: set[fx.Node] = set()
+    for node in _with_results_next(work):
+        if _is_noise(node, nodes, noise):
+            noise.add(node)
+            yield node  # ahead of the open segment, which so stays whole
             continue
-        for piece in _pieces(list(run), nodes) if place == _UPDATE else [list(run)]:
-            yield from _without_aliasing(piece, nodes)
+        if run and (nodes.kind[node] is Kind.EAGER or places[node] != places[run[0]]):
+            for piece in _pieces(run, nodes) if places[run[0]][1] == "update" else [run]:
+                yield from _without_aliasing(piece, nodes)
+            run = []
+        if nodes.kind[node] is Kind.EAGER:  # the output is, so the last run ends too
+            yield node
+        else:
+            run.append(node)
+
+
+def _is_noise(node: fx.Node, nodes: Nodes, noise: set[fx.Node]) -> bool:
+    """Whether the node is a random draw, or the blank for one, that reads no other value."""
+    if not is_aten(node.target) or mutates(node.target) or node.meta.get("eager"):
+        return False
+    draws = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+    blank = node.target is torch.ops.aten.empty.memory_format
+    return (draws or blank) and noise.issuperset(nodes.reads(node))
 
 
 def _is_result(node: fx.Node) -> bool:
@@ -84,10 +99,8 @@ def _places(graph: fx.Graph) -> dict[fx.Node, tuple[str, str]]:
             continue
         if origin := node.meta.get("origin"):
             block = blocks[origin.module]
-            if origin.phase == "update":
-                place = _UPDATE
-            else:
-                place = (block, origin.phase if block else "")
+            fused = not block and origin.phase != "update"
+            place = (block, "" if fused else origin.phase)
         places[node] = place
     return places
 

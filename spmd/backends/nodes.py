@@ -1,4 +1,4 @@
-"""What a node is to the Inductor back end: a size, a view, compute, or something to run as it is."""
+"""What a node is to the Inductor back end: a size, a view, compute, or eager."""
 
 from __future__ import annotations
 

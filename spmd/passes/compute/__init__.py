@@ -1,4 +1,7 @@
-"""Passes that make one rank's arithmetic cheaper, whatever the back end."""
+"""Passes that make one rank's arithmetic cheaper, whatever the back end.
+
+They choose by shapes and never by timings, so that every rank and every resumed run rounds alike.
+"""
 
 from __future__ import annotations
 
@@ -7,4 +10,12 @@ from typing import Any
 
 from torch import fx
 
-COMPUTE_PASSES: list[Callable[[fx.GraphModule, Any], fx.GraphModule | None]] = []
+from spmd.passes.compute.convolution import convolve_by_matmul
+from spmd.passes.compute.cross_entropy import fuse_cross_entropy_backward
+from spmd.passes.compute.recompute import recompute_cheap_activations
+
+COMPUTE_PASSES: list[Callable[[fx.GraphModule, Any], fx.GraphModule | None]] = [
+    fuse_cross_entropy_backward,
+    convolve_by_matmul,
+    recompute_cheap_activations,
+]

@@ -1,0 +1,87 @@
+"""Recomputes cheap activations in the backward pass, in place of keeping them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd.passes.compute.rewriting import erase_unused, has_values
+
+aten = torch.ops.aten
+
+# Each costs less than a trip to memory, or is something that its own gradient computes anyway.
+_CHEAP = {
+    *(aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.pow),
+    *(aten._to_copy, aten.silu, aten.gelu),
+}
+_VIEWS = {aten.reshape, aten.t, aten.transpose, aten.permute, aten.alias, aten.detach}
+_DEPTH = 6  # the longest chain of ops to run again
+
+
+def _is_in(node: fx.Node, ops: set[Any]) -> bool:
+    return getattr(node.target, "overloadpacket", None) in ops and has_values(node)
+
+
+def _phase(node: fx.Node) -> str | None:
+    return node.meta["origin"].phase if "origin" in node.meta else None
+
+
+def _viewed(node: fx.Node) -> fx.Node:
+    while _is_in(node, _VIEWS):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
+    """Drops each activation that pointwise ops can make from others that are kept anyway."""
+    backward = [node for node in gm.graph.nodes if _phase(node) == "backward"]
+    kept = {_viewed(source) for node in backward for source in node.all_input_nodes}
+    depths: dict[fx.Node, int] = {}  # of the nodes that can be recomputed
+
+    def is_at_hand(node: fx.Node) -> bool:
+        value = node.meta["val"]
+        return not isinstance(value, torch.Tensor) or _viewed(node) in kept or node in depths
+
+    for node in gm.graph.nodes:
+        if _phase(node) != "forward":
+            continue
+        sources = node.all_input_nodes
+        if _is_in(node, _VIEWS) and sources[0] in depths:
+            depths[node] = depths[sources[0]]
+        elif _is_in(node, _CHEAP) and _is_pointwise(node) and all(map(is_at_hand, sources)):
+            depth = 1 + max(depths.get(source, 0) for source in sources)
+            if depth <= _DEPTH:
+                depths[node] = depth
+
+    copies: dict[fx.Node, fx.Node] = {}
+
+    def again(node: fx.Node, user: fx.Node) -> fx.Node:
+        if node in depths and node not in copies:
+            for source in node.all_input_nodes:
+                again(source, user)
+            with gm.graph.inserting_before(user):
+                copies[node] = gm.graph.node_copy(node, lambda source: copies.get(source, source))
+            copies[node].meta["origin"] = user.meta["origin"]
+        return copies.get(node, node)
+
+    for user in backward:
+        for source in user.all_input_nodes:
+            if source in depths:
+                user.replace_input_with(source, again(source, user))
+                erase_unused(source)
+    gm.recompile()
+
+
+def _is_pointwise(node: fx.Node) -> bool:
+    """Whether the node maps an activation, on one device, by an op of fixed low cost."""
+    value = node.meta["val"]
+    if not isinstance(value, torch.Tensor) or value.dim() == 0:
+        return False
+    if _is_in(node, {aten.pow}) and node.args[1] not in (2, 3):
+        return False
+    tensors = [s for s in node.all_input_nodes if isinstance(s.meta["val"], torch.Tensor)]
+    return any(_phase(_viewed(source)) == "forward" for source in tensors) and all(
+        source.meta["val"].device == value.device for source in tensors
+    )

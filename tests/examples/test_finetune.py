@@ -1,0 +1,85 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from examples import finetune
+
+TEXT = "The café's “open”.\nCome in.\n"
+
+
+@pytest.fixture(scope="module")
+def options(tmp_path_factory):
+    """A tiny local model, and a text that it can learn."""
+    folder = tmp_path_factory.mktemp("model")
+    words = [f"w{index}" for index in range(32)]
+    model = tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w0")
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    config = transformers.GPT2Config(
+        vocab_size=32,
+        n_positions=32,
+        n_embd=16,
+        n_layer=1,
+        n_head=2,
+        bos_token_id=0,
+        eos_token_id=0,
+    )
+    torch.manual_seed(0)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    (folder / "text.txt").write_text(" ".join(words[1:8] * 100))
+    return ["--model", folder, "--text", folder / "text.txt", "--length", 8, "--lr", 0.02]
+
+
+def run(*arguments, launcher=("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")):
+    command = [sys.executable, *launcher, "-m", "examples.finetune", *map(str, arguments)]
+    root = Path(finetune.__file__).parents[1]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def held_out(output, when):
+    return float(re.search(rf"Held-out loss {when}: ([\d.]+)", output)[1])
+
+
+def test_it_learns_under_torchrun_and_resumes_in_one_process(options, tmp_path):
+    saved, exported = tmp_path / "checkpoint", tmp_path / "export"
+    options = [*options, "--backend", "eager", "--accumulate", 2]
+    first = run(*options, "--mode=fully_shard", "--steps=6", "--save", saved, "--export", exported)
+    assert held_out(first, "after") < 0.7 * held_out(first, "before")
+    assert "tokens a second" in first and "Sample: 'w" in first
+
+    args = finetune.make_parser().parse_args(map(str, [*options, "--model", exported]))
+    model, tokenizer = finetune.load_model(args)
+    loss = finetune.evaluate(model, finetune.load_rows(args, tokenizer)[1])
+    assert loss == pytest.approx(held_out(first, "after"), abs=1e-4)
+
+    second = run(*options, "--steps=7", "--resume", saved, launcher=())
+    assert held_out(second, "before") == pytest.approx(loss, abs=1e-4)
+    assert re.findall(r"step +(\d+)/7", second) == ["7"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
+    assert finetune.read_text(tmp_path / "text") == TEXT
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(None, "cannot read"), (TEXT.encode("utf-16-le"), "Save it as UTF-8"), (b"w1", "1 tokens")],
+)
+def test_unusable_text_is_refused_with_the_fix(options, tmp_path, content, message):
+    if content is not None:
+        (tmp_path / "text").write_bytes(content)
+    args = finetune.make_parser().parse_args(map(str, [*options, "--text", tmp_path / "text"]))
+    with pytest.raises(SystemExit, match=message):
+        finetune.load_rows(args, transformers.AutoTokenizer.from_pretrained(args.model))

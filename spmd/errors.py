@@ -23,3 +23,9 @@ class RankError(SpmdError):
     """The ranks disagree, or one of them has gone."""
 
     __module__ = "spmd"
+
+
+class CheckpointError(SpmdError):
+    """Saved state is damaged, or does not fit the objects that it is loaded into."""
+
+    __module__ = "spmd"

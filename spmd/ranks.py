@@ -217,6 +217,12 @@ class Channel:
         if self.size > 1:
             self._exchange(_FINISHED, activity, [], timeout)
 
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Fills a contiguous CPU tensor from one rank, once the ranks have agreed on its size."""
+        if self.size > 1 and tensor.numel():
+            with lost_ranks_explained():
+                self._group.broadcast(tensor.view(-1).view(torch.uint8), source).wait()
+
     def lost_ranks(self) -> list[int]:
         """The ranks whose connections have closed. Not collective."""
         lost = []

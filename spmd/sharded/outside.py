@@ -111,8 +111,9 @@ class _Call(TorchFunctionMode):
                 value = self._ask(self._index[key])[0]
                 assert value is not None
             else:
+                device = sources.default_device()
                 with torch.inference_mode(False):
-                    value = sources.read(self._sources[key], weight.dtype, None, "cpu")
+                    value = sources.read(self._sources[key], weight.dtype, None, device)
             self._kept[key] = weight, value, version(value)
             if value.nbytes <= self._room:
                 self._room -= value.nbytes
@@ -136,7 +137,7 @@ class _Call(TorchFunctionMode):
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
             if attribute == "device" and id(args[0]) in self._sources:
-                return torch.device("cpu")
+                return sources.default_device()
             if attribute not in _VALUE_PROPERTIES:
                 return func(*args)
             if attribute == "data":  # `detach` lets a write through it be seen

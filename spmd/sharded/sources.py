@@ -25,6 +25,13 @@ class Source(Protocol):
         """Copies one block of the whole tensor."""
 
 
+def default_device() -> torch.device:
+    """Where values go that are needed before any mode has said where."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
 def slots(modules: Iterable[nn.Module]) -> dict[int, list[Slot]]:
     """Where each parameter and buffer is held, by the tensor's id."""
     found: dict[int, list[Slot]] = {}

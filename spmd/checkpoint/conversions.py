@@ -1,0 +1,81 @@
+"""Published weights under a model's own names, as transformers' tables translate them.
+
+Files may lack the base model's prefix, use older names, or hold in pieces what the model fuses.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from spmd.checkpoint.files import Stored
+from spmd.sharded import sources
+from spmd.sharded.layout import Box
+
+
+class _Conversion:
+    """Makes one or more of the model's tensors from several stored ones."""
+
+    def __init__(self, converter: Any, target: str, model: nn.Module) -> None:
+        self._converter, self._target, self._model = converter, target, model
+        self.parts: list[tuple[str, Stored]] = []
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Conversion:
+        return self
+
+    def run(self, device: str) -> dict[str, Tensor]:
+        converter = copy.deepcopy(self._converter)
+        for pattern, part in self.parts:
+            if device == "meta":
+                value = torch.empty(part.shape, dtype=part.dtype, device=device)
+            else:
+                value = sources.read(part, part.dtype, None, device)
+            converter.add_tensor(self._target, part.name, pattern, value)
+        made = converter.convert(self._target, model=self._model, config=self._model.config)
+        return {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+
+
+class _Converted:
+    """One result of a conversion. Reading any of it makes all of it, for a moment."""
+
+    def __init__(self, conversion: _Conversion, key: str, shape: torch.Size) -> None:
+        self._conversion, self._key, self.shape = conversion, key, tuple(shape)
+
+    def read(self, box: Box, into: Tensor) -> None:
+        into.copy_(self._conversion.run("cpu")[self._key][box])
+
+
+def under_own_names(
+    model: nn.Module, live: dict[str, Any], stored: dict[str, Stored]
+) -> dict[str, sources.Source]:
+    transformers = sys.modules.get("transformers")
+    modern = transformers is not None and int(transformers.__version__.split(".")[0]) >= 5
+    if not (transformers and modern and isinstance(model, transformers.PreTrainedModel)):
+        return dict(stored)
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    table = get_model_conversion_mapping(model)
+    renamings = [each for each in table if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in table if isinstance(each, loading.WeightConverter)]
+    by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+    prefix = model.base_model_prefix
+    found: dict[str, sources.Source] = {}
+    conversions: dict[str, _Conversion] = {}
+    for name in sorted(stored, key=loading.dot_natural_key):
+        key, pattern = loading.rename_source_key(name, renamings, converters, prefix, live)
+        if key not in live:
+            found[name] = stored[name]
+        elif pattern is None:
+            found[key] = stored[name]
+        else:
+            conversion = conversions.setdefault(key, _Conversion(by_pattern[pattern], key, model))
+            conversion.parts.append((pattern, stored[name]))
+    for conversion in conversions.values():
+        for key, value in conversion.run("meta").items():
+            found[key] = _Converted(conversion, key, value.shape)
+    return found

@@ -1,0 +1,195 @@
+"""Streams tensors to and from safetensors files.
+
+The safetensors library checks each header. The bytes move by plain reads and writes, because its
+memory map would add every page read to the process's resident memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+import safetensors
+import torch
+from torch import Tensor
+
+from spmd.errors import CheckpointError
+from spmd.sharded.layout import Box
+
+DTYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8},
+    **{"U64": torch.uint64, "U32": torch.uint32, "U16": torch.uint16, "U8": torch.uint8},
+    **{"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+    **{"BOOL": torch.bool, "C64": torch.complex64},
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PAGE = 4096
+_BLOCK = 256 * _PAGE  # stays in the processor's cache between a read and its checksum
+_STAGING = 16 << 20
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    """The tensor's own memory if it is contiguous and on the CPU, else a copy."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _checksum(data: np.ndarray, crc: int = 0) -> int:
+    """CRC-32 of each whole page's sum of 64-bit words, then of the bytes left over.
+
+    Several times faster than a CRC of every byte, and it still sees a changed word or a moved page.
+    """
+    end = len(data) - len(data) % _PAGE
+    if end:
+        crc = zlib.crc32(data[:end].view("<u8").reshape(-1, _PAGE // 8).sum(1).data, crc)
+    return zlib.crc32(data[end:].data, crc)
+
+
+def checksum(tensor: Tensor) -> int:
+    return _checksum(_bytes(tensor))
+
+
+@contextlib.contextmanager
+def durable(path: Path) -> Iterator[BinaryIO]:
+    """Opens a file for writing. It is on the disk when the block ends."""
+    try:
+        with open(path, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def write(path: Path, tensors: dict[str, Tensor]) -> int:
+    """Writes the tensors, with their checksums as metadata. Returns the header's CRC-32."""
+    names = sorted(tensors, key=lambda name: -tensors[name].element_size())  # keeps them aligned
+    sums = dict.fromkeys(names, "0" * 8)
+    header: dict[str, Any] = {"__metadata__": sums}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [end, end := end + tensor.nbytes]
+        kind = DTYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": kind, "shape": list(tensor.shape), "data_offsets": span}
+
+    def encoded() -> bytes:
+        text = json.dumps(header, separators=(",", ":")).encode()
+        return text + b" " * (-len(text) % 8)
+
+    with durable(path) as file:
+        file.seek(8 + len(encoded()))
+        for name in names:
+            data, crc = _bytes(tensors[name]), 0
+            for start in range(0, len(data), _BLOCK):
+                crc = _checksum(data[start : start + _BLOCK], crc)
+                file.write(data[start : start + _BLOCK].data)
+            sums[name] = f"{crc:08x}"
+        text = encoded()
+        file.seek(0)
+        file.write(len(text).to_bytes(8, "little") + text)
+    return zlib.crc32(text)
+
+
+class File:
+    """A file whose header has been read. If kept open, it can be read even after it is deleted."""
+
+    def __init__(self, path: Path, keep_open: bool = True) -> None:
+        self.path = path
+        self._kept: int | None = None
+        try:
+            with safetensors.safe_open(path, "pt"), open(path, "rb") as file:
+                text = file.read(int.from_bytes(file.read(8), "little"))
+                self._stamp = self._stamp_of(file.fileno())
+                if keep_open:
+                    self._kept = os.dup(file.fileno())
+                    weakref.finalize(self, os.close, self._kept)
+        except FileNotFoundError:
+            raise CheckpointError(f"{path} is missing.") from None
+        except (safetensors.SafetensorError, RuntimeError) as error:
+            raise CheckpointError(f"{path} is truncated or damaged: {error}") from None
+        self.header_crc = zlib.crc32(text)
+        self.entries: dict[str, Any] = json.loads(text)
+        self.metadata: dict[str, str] = self.entries.pop("__metadata__", None) or {}
+        self._start = 8 + len(text)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> File:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.path,)
+
+    @staticmethod
+    def _stamp_of(descriptor: int) -> tuple[int, int]:
+        status = os.fstat(descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def __getitem__(self, name: str) -> Stored:
+        entry = self.entries[name]
+        if entry["dtype"] not in DTYPES:
+            raise CheckpointError(f"{name} in {self.path} has the unknown dtype {entry['dtype']}.")
+        start = self._start + entry["data_offsets"][0]
+        return Stored(self, name, start, tuple(entry["shape"]), DTYPES[entry["dtype"]])
+
+    def read_into(self, data: np.ndarray, position: int) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY) if self._kept is None else self._kept
+        try:
+            done = 0
+            while done < len(data):
+                count = os.preadv(descriptor, [data[done:].data], position + done)
+                if not count or self._stamp_of(descriptor) != self._stamp:
+                    raise CheckpointError(f"{self.path} was changed while it was being loaded.")
+                done += count
+        finally:
+            if self._kept is None:
+                os.close(descriptor)
+
+
+def open_all(paths: list[Path]) -> list[File]:
+    return [File(path, keep_open=len(paths) <= 256) for path in paths]  # the usual limit is 1024
+
+
+class Stored(NamedTuple):
+    """One tensor in a file."""
+
+    file: File
+    name: str
+    start: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def verify(self) -> None:
+        size, crc = math.prod(self.shape) * self.dtype.itemsize, 0
+        buffer = np.empty(min(size, _BLOCK), np.uint8)
+        for start in range(0, size, _BLOCK):
+            self.file.read_into(block := buffer[: size - start], self.start + start)
+            crc = _checksum(block, crc)
+        if f"{crc:08x}" != self.file.metadata.get(self.name):
+            raise CheckpointError(f"{self.file.path} is damaged: {self.name} fails its checksum.")
+
+    def read(self, box: Box, into: Tensor) -> None:
+        if not into.numel():
+            return
+        rows, inner = (box[0], box[1:]) if box else (slice(0, 1), ())
+        into = into if box else into[None]
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        start = self.start + rows.start * row_bytes
+        same_bytes = into.dtype == self.dtype and into.shape[1:] == self.shape[1:]
+        if same_bytes and into.is_cpu and into.is_contiguous() and not into.is_conj():
+            self.file.read_into(_bytes(into), start)
+            return
+        step = max(_STAGING // row_bytes, 1)
+        for first in range(0, len(into), step):
+            part = into[first : first + step]
+            staged = torch.empty((len(part), *self.shape[1:]), dtype=self.dtype, device="cpu")
+            self.file.read_into(_bytes(staged), start + first * row_bytes)
+            part.copy_(staged[(slice(None), *inner)])

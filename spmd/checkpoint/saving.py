@@ -1,0 +1,211 @@
+"""`spmd.save`: each rank writes its share of the state, and rank 0 commits."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from spmd.checkpoint import files, folder, values
+from spmd.checkpoint.background import finish_last, in_background
+from spmd.checkpoint.export import held_in
+from spmd.checkpoint.holders import Held, holders
+from spmd.checkpoint.objects import (
+    StrPath,
+    arrive,
+    checked_arguments,
+    kind_of,
+    parameter_names,
+    random_state,
+    state_of,
+)
+from spmd.errors import CheckpointError
+from spmd.ranks import Channel
+from spmd.sharded import current, local, needs_sync, sources
+from spmd.sharded.layout import boxes, layout_of
+
+_ACTIVITY = "spmd.save"
+
+
+class _Snapshot:
+    """The objects as JSON, and the tensors that it refers to."""
+
+    def __init__(self, control: Channel, objects: Mapping[str, Any]) -> None:
+        self._control = control
+        self._shared: dict[str, Held] = {}  # one value for the whole job
+        self._own: dict[str, Tensor] = {}  # this rank's alone
+        self._keys: dict[int, str] = {}
+        self._slots = sources.slots(each for each in objects.values() if kind_of(each) == "module")
+        self._names = parameter_names(objects)
+        described = {name: self._describe(name, objects[name]) for name in sorted(objects)}
+        self.contents = {"objects": described, "random": self._per_rank("random", random_state())}
+
+    def _key(self, path: str, tensor: Tensor, taken: Mapping[str, Any]) -> str:
+        layout = layout_of(tensor)
+        if tensor.dtype not in files.DTYPE_NAMES or tensor.layout != torch.strided:
+            raise TypeError(f"{path} is {tensor.layout} {tensor.dtype}, which safetensors lacks.")
+        if layout and any(each.is_partial() for each in layout.placements):
+            raise ValueError(f"{path} is a Partial DTensor: redistribute it before saving.")
+        while path in taken:
+            path += "'"
+        return path
+
+    def _share(self, path: str, tensor: Tensor, same_on_all: bool = False) -> str:
+        tensor = current(tensor)
+        if id(tensor) not in self._keys:
+            key = self._keys[id(tensor)] = self._key(path, tensor, self._shared)
+            held = held_in(tensor, self._slots)
+            self._shared[key] = held._replace(same_on_all=held.same_on_all or same_on_all)
+        return self._keys[id(tensor)]
+
+    def _per_rank(self, name: str, value: Any) -> list[Any]:
+        """One state if all ranks agree, else one for each."""
+        own: dict[str, Tensor] = {}
+        prefix = f"rank {self._control.rank}/"
+
+        def store(path: str, tensor: Tensor) -> str:
+            if layout_of(current(tensor)) or tensor.is_meta:
+                return self._share(path, tensor)
+            own[key := self._key(prefix + path, tensor, self._own | own)] = tensor
+            return key
+
+        state = values.encode(value, name, store)
+        sums = [(str(t.dtype), t.shape, files.checksum(t)) for t in own.values()]
+        digest = zlib.crc32(json.dumps([state, sums]).replace(prefix, "").encode())
+        same = len({row[0] for row in self._control.exchange(_ACTIVITY, [digest])}) == 1
+        if same and self._control.rank:
+            state, own = None, {}
+        self._own |= own
+        return self._control.gather(_ACTIVITY, state)[: 1 if same else None]
+
+    def _optimizer(self, name: str, optimizer: Optimizer) -> dict[str, Any]:
+        packed = optimizer.state_dict()
+        state, groups = dict(packed["state"]), []
+        for group, live in zip(packed["param_groups"], optimizer.param_groups, strict=True):
+            members = []
+            for index, parameter in zip(group["params"], map(current, live["params"]), strict=True):
+                known, same = self._names.get(id(parameter)), not needs_sync(parameter)
+                own = values.encode(
+                    state.pop(index, None),
+                    f"{name}.state.{known or index}",
+                    lambda path, tensor, same=same: self._share(path, tensor, same),  # type: ignore[misc]
+                )
+                shape, dtype = list(parameter.shape), str(parameter.dtype)
+                members.append({"name": known, "shape": shape, "dtype": dtype, "state": own})
+            options = {k: v for k, v in group.items() if k not in ("params", "param_names")}
+            options = values.encode(options, f"{name}.group.{len(groups)}", self._share)
+            groups.append({"options": options, "parameters": members})
+        rest = {**packed, "state": state, "param_groups": []}
+        return {"groups": groups, "rest": values.encode(rest, name, self._share)}
+
+    def _describe(self, name: str, value: Any) -> dict[str, Any]:
+        kind = kind_of(value)
+        head = {"kind": kind, "class": type(value).__name__}
+        if isinstance(value, nn.Module):
+            items = value.state_dict(keep_vars=True).items()
+            state = {key: values.encode(each, f"{name}.{key}", self._share) for key, each in items}
+            return head | {"state": state}
+        if isinstance(value, Optimizer):
+            return head | self._optimizer(name, value)
+        if kind == "parameter":
+            return head | {"state": {"tensor": self._share(name, value)}}
+        state = state_of(value) if kind == "stateful" else value
+        return head | {"ranks": self._per_rank(name, state)}
+
+    def share(self) -> dict[str, Tensor]:
+        """The chunks that this rank writes. Completes `contents`."""
+        control, chunks = self._control, {}
+        load = [0] * control.size
+        for turn, (key, ranks) in enumerate(holders(control, _ACTIVITY, self._shared).items()):
+            tensor, _, source = self._shared[key]
+            writer = min(ranks, key=load.__getitem__)
+            if layout := layout_of(tensor):
+                mesh = layout.mesh
+                copies = [d for d, each in enumerate(layout.placements) if each.is_replicate()]
+                mine = control.rank in ranks and all(
+                    mesh.get_local_rank(d) == turn % mesh.size(d) for d in copies
+                )
+            else:
+                mine = control.rank == writer
+                load[writer] += tensor.numel() * tensor.element_size() * (len(ranks) > 1)
+            if mine:
+                piece = sources.read(source, tensor.dtype, layout, "cpu") if source else tensor
+                for there, here in boxes(tensor.shape, layout):
+                    chunks[folder.chunk_name(key, there)] = local(piece).detach()[here]
+        for key, tensor in self._own.items():
+            for there, _ in boxes(tensor.shape, None):
+                chunks[folder.chunk_name(key, there)] = tensor.detach()
+
+        def kinds(tensors: dict[str, Tensor]) -> dict[str, Any]:
+            return {key: [files.DTYPE_NAMES[t.dtype], list(t.shape)] for key, t in tensors.items()}
+
+        table = kinds({key: held.tensor for key, held in self._shared.items()})
+        for each in control.gather(_ACTIVITY, kinds(self._own)):
+            table |= each
+        self.contents["tensors"] = table
+        return chunks
+
+
+def _write(control: Channel, path: Path, chunks: dict[str, Tensor], contents: Any) -> None:
+    made = None
+    try:
+        with control.together(_ACTIVITY):
+            made = folder.begin(path) if control.rank == 0 else None
+            data = Path(control.gather(_ACTIVITY, made and str(made))[0])
+            # Some network file systems are slow to show a folder that another machine made.
+            data.mkdir(parents=True, exist_ok=True)
+            crc = files.write(folder.rank_file(data, control.rank), chunks)
+            headers = [row[0] for row in control.exchange(_ACTIVITY, [crc])]
+            if control.rank == 0:
+                for rank in range(control.size):
+                    if not folder.rank_file(data, rank).exists():
+                        raise CheckpointError(
+                            f"Rank 0 cannot see {folder.rank_file(data, rank)}, which rank {rank} "
+                            "wrote.\n  Save to a file system that all ranks share."
+                        )
+                folder.commit(path, data, contents | {"headers": headers})
+    except Exception:
+        if made:
+            folder.abandon(path, made)
+        raise
+    finally:
+        chunks.clear()
+
+
+def save(
+    path: StrPath,
+    objects: Mapping[str, Any],
+    *,
+    background: bool = False,
+    timeout: float | None = None,
+) -> Future[None] | None:
+    """Saves the objects, and each rank's random state, in the folder `path`. Call it on every rank.
+
+    `objects` maps names to modules, optimizers, anything else with `state_dict`, and plain values.
+    A checkpoint already at `path` is replaced in one step, once the new one is whole.
+
+    With `background`, the state is copied and a future is returned while a thread writes it. The
+    next `save` or `load`, and the end of the program, wait for it.
+
+    `timeout` is how many seconds to wait for the other ranks to call. By default rank 0 waits 60,
+    and the others as long as the process group does.
+    """
+    control = arrive(_ACTIVITY, timeout)
+    with control.together(_ACTIVITY):
+        finish_last(control)
+        target = checked_arguments(control, _ACTIVITY, path, objects)
+        snapshot = _Snapshot(control, objects)
+        chunks, contents = snapshot.share(), snapshot.contents
+        if background:
+            chunks = {name: chunk.to("cpu", copy=True) for name, chunk in chunks.items()}
+    if background:
+        return in_background(control, lambda own: _write(own, target, chunks, contents))
+    _write(control, target, chunks, contents)
+    return None

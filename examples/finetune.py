@@ -10,6 +10,7 @@ import codecs
 import os
 import sys
 import time
+import unicodedata
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -62,7 +63,7 @@ def read_text(path: Path) -> str:
         if "\0" not in text:
             if encoding == "cp1252":
                 say(f"{path} is not UTF-8; reading it as Windows-1252.")
-            return text.replace("\r\n", "\n").replace("\r", "\n")
+            return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
     sys.exit(f"--text: {path} is not plain text in a known encoding. Save it as UTF-8.")
 
 

@@ -8,26 +8,111 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spmd.collectives import COLLECTIVES
-from spmd.runtime.buffers import BufferPool
+from spmd import ir
+from spmd.passes.context import Context
+from spmd.passes.effects import Effects
+from spmd.passes.kernel import Sweep
+from spmd.passes.pipeline import default_passes, run_passes
+from spmd.passes.signature import signature
+from spmd.runtime.buffers import SMALL_BYTES, BufferPool, Tenant, pack
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
 
 
 class Executable:
+    """Runs a copy of a partitioned graph through the passes and the back end.
+
+    A program that runs `once`, such as the step that creates optimizer state, is not compiled.
+    """
+
     def __init__(
-        self, gm: fx.GraphModule, backend: Backend, pool: BufferPool, once: bool = False
+        self,
+        gm: fx.GraphModule,
+        backend: Backend,
+        pool: BufferPool,
+        once: bool = False,
+        context: Context = Context(),  # noqa: B008
     ) -> None:
-        nodes = gm.graph.nodes
-        self.gm = gm
-        self.signature = " ".join(str(n.target) for n in nodes if n.target in COLLECTIVES)
-        examples = [n.meta["val"] for n in nodes if n.op == "placeholder"]
-        self._run = gm if once else backend(gm, examples)
+        self._written = _written_inputs(gm.graph)
+        self.gm = gm = run_passes(_copy(gm), default_passes(), context)
+        nodes = list(gm.graph.nodes)
+        exchanges = [node.meta["exchange"] for node in nodes if "exchange" in node.meta]
+        for index, exchange in enumerate(exchanges):
+            exchange.number(index)
+        self.signature = signature(gm.graph)
+        leases = {lease for node in nodes for lease in node.meta.get("leases", ())}
+        self._tenant = Tenant(list(leases), exchanges)
+        pool.admit(self._tenant)
+        self._neighbours = _neighbours(gm.graph)
         self._state: list[Tensor] = []
+        self._changed: list[Tensor] = []
+
+        self._run: Callable[..., Any] = gm.forward
+        if not once:
+            if compile_kernel := getattr(backend, "compile_kernel", None):
+                calls = [node.meta.get("runtime") for node in nodes]
+                for kernel in dict.fromkeys(c.kernel for c in calls if isinstance(c, Sweep)):
+                    kernel.compile(compile_kernel)
+            examples = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
+            self._run = backend(gm, examples)
 
     def bind(self, state: Sequence[Tensor]) -> None:
+        """Take the tensors of the state placeholders. Small ones may get a new `data_ptr`."""
         self._state = list(state)
+        self._changed = [state[index] for index in self._written if index < len(state)]
+        with torch.no_grad():
+            for indices in self._neighbours:
+                pack([state[index] for index in indices])
 
     def __call__(self, *rest: Any) -> list[Any]:
         with torch.no_grad():
-            return list(self._run(*self._state, *rest))
+            outputs = self._run(*self._state, *rest)
+        # Kernels write through addresses, which autograd's check for stale values cannot see.
+        torch.autograd.graph.increment_version(self._changed)
+        return list(outputs)
+
+
+def _copy(gm: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return fx.GraphModule(gm, graph)
+
+
+def _role(node: fx.Node) -> ir.Role | None:
+    return node.meta["input"].role if "input" in node.meta else None
+
+
+def _written_inputs(graph: fx.Graph) -> list[int]:
+    """The inputs that the graph writes, and that autograd may have saved elsewhere."""
+    effects = Effects(graph)
+    written = {root for node in graph.nodes if ir.is_write(node) for root in effects.roots(node)}
+    return [
+        index
+        for index, node in enumerate(graph.find_nodes(op="placeholder", sort=True))
+        if node in written and _role(node) is not ir.Role.OPTIMIZER
+    ]
+
+
+def _neighbours(graph: fx.Graph) -> list[list[int]]:
+    """Lists of small state inputs that the update takes as one if they lie in this order."""
+    index = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder", sort=True))}
+    lists = []
+    for node in graph.nodes:
+        rows = sorted(
+            node.meta.get("rows", ()),
+            key=lambda row: [each.node.meta["slot"] for each in row if "slot" in each.node.meta],
+        )
+        for column in zip(*rows, strict=True):
+            small = [
+                index[each.node]
+                for each in column
+                if (role := _role(each.node)) is not None
+                and role < ir.Role.TENSOR
+                and each.numel == each.node.meta["val"].numel()
+                and each.numel * each.node.meta["val"].dtype.itemsize <= SMALL_BYTES
+            ]
+            if len(small) > 1:
+                lists.append(list(dict.fromkeys(small)))
+    return lists

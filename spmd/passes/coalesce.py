@@ -1,0 +1,102 @@
+"""Merges small collectives, whose cost is all latency: buffers' broadcasts and scalars' sums."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd import collectives
+from spmd.passes.blocks import stretch_numbers, stretches
+from spmd.passes.context import Context
+from spmd.passes.effects import Effects, is_collective
+from spmd.passes.nodes import erase, finished, insert_call, nbytes, static_value
+
+_MOST_BYTES = 32 * 2**20  # in one merged collective, which holds two copies of them
+
+
+class Coalesced:
+    """One functional collective on several tensors."""
+
+    def __init__(self, op: Any, args: Sequence[Any], values: Sequence[Tensor]) -> None:
+        self.op, self.args = op, tuple(args)
+        self.shapes = [tuple(value.shape) for value in values]
+        self.dtype = values[0].dtype
+        self._lengths = [value.numel() for value in values]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        flat = torch.cat([each if each.dim() == 1 else each.reshape(-1) for each in tensors])
+        parts = torch.split_with_sizes_copy(
+            collectives.wait(self.op(flat, *self.args)), self._lengths
+        )
+        return [
+            part if len(shape) == 1 else part.view(shape)
+            for part, shape in zip(parts, self.shapes, strict=True)  # type: ignore[arg-type]
+        ]
+
+
+def _is_small(node: fx.Node, effects: Effects) -> bool:
+    if node.target not in (collectives.all_reduce, collectives.broadcast) or node.kwargs:
+        return False
+    value = static_value(node.args[0])
+    if value is None or finished(node) is None or not effects.is_free(node):
+        return False
+    # Any other shape might be symbolic on another rank, which would then merge differently.
+    return not value.dim() or node.meta.get("purpose") == "buffer"
+
+
+def coalesce_collectives(gm: fx.GraphModule, context: Context) -> None:
+    graph = gm.graph
+    effects = Effects(graph)
+    number = stretch_numbers(stretches(graph))
+    wave: dict[fx.Node, int] = {}  # the most small collectives that a node must wait for in turn
+    waves: dict[Hashable, list[fx.Node]] = {}
+    for node in graph.nodes:
+        wave[node] = max((wave[arg] for arg in node.all_input_nodes), default=0)
+        if _is_small(node, effects):
+            wave[node] += 1
+            value = node.meta["val"]
+            kind = wave[node], node.target, node.args[1:], value.dtype, value.device
+            waves.setdefault(kind, []).append(node)
+
+    def pull(node: fx.Node, first: fx.Node) -> bool:
+        """Move what the node needs to before `first`, if all of that is nearby and can move."""
+        late, todo = set(), node.all_input_nodes
+        while todo:
+            if (each := todo.pop()) > first and each not in late:
+                nearby = number.get(each) == number[first]
+                if not nearby or is_collective(each) or not effects.is_free(each):
+                    return False
+                late.add(each)
+                todo += each.all_input_nodes
+        for each in sorted(late):
+            first.prepend(each)
+        return True
+
+    for nodes in sorted(waves.values(), key=lambda nodes: wave[nodes[0]]):
+        group: list[fx.Node] = []
+        size = 0
+        for node in sorted(nodes):
+            size += nbytes(node)
+            if group and (size > _MOST_BYTES or not pull(node, group[0])):
+                _merge(gm, group)
+                group, size = [], nbytes(node)
+            group.append(node)
+        _merge(gm, group)
+
+
+def _merge(gm: fx.GraphModule, group: list[fx.Node]) -> None:
+    first = group[0]
+    waits = [wait for node in group for wait in node.users]
+    if len(group) == 1:
+        first.append(waits[0])  # so that the next wave can move up behind it
+        return
+    merged = Coalesced(first.target, first.args[1:], [node.meta["val"] for node in group])
+    with gm.graph.inserting_before(first):
+        args = ([node.args[0] for node in group],)
+        _, items = insert_call(gm, "coalesced", merged, args, waits)
+    for wait, item in zip(waits, items, strict=True):
+        wait.replace_all_uses_with(item)
+    erase(group + waits)

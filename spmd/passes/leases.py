@@ -1,0 +1,92 @@
+"""Plans one arena for every buffer that collectives use, so that a step allocates none of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, fx
+
+from spmd.fx import get_output_node
+from spmd.passes.context import Context
+from spmd.passes.effects import Effects
+from spmd.passes.nodes import insert_op
+
+ALIGNMENT = 64  # bytes
+
+
+def aligned(numel: int, dtype: torch.dtype) -> int:
+    step = max(1, ALIGNMENT // dtype.itemsize)
+    return -(-numel // step) * step
+
+
+def carve(flat: Tensor, start: int, shape: Sequence[int]) -> Tensor:
+    """Part of a flat tensor, with a storage of its own: nothing can tell that it is shared."""
+    first = (flat.storage_offset() + start) * flat.dtype.itemsize
+    storage = flat.untyped_storage()[first : first + math.prod(shape) * flat.dtype.itemsize]
+    return flat.new_empty(0).set_(storage).view(tuple(shape))
+
+
+@dataclass(eq=False)
+class Lease:
+    """Flat memory that is needed for part of a step.
+
+    It is held from the first to the last node that lists it in `meta["leases"]`, and for as long
+    as a value that names it in `meta["lives_in"]` is read.
+    """
+
+    numel: int
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0  # in the arena, in bytes
+    memory: Tensor = field(init=False, repr=False)
+
+    @property
+    def nbytes(self) -> int:
+        return aligned(self.numel, self.dtype) * self.dtype.itemsize
+
+    def attach(self, arena: Tensor) -> None:
+        self.memory = arena[self.offset : self.offset + self.nbytes].view(self.dtype)[: self.numel]
+
+
+def plan_memory(gm: fx.GraphModule, context: Context) -> None:
+    """Give each lease an offset. Leases that are never held together share memory."""
+    _copy_returned_values(gm.graph)
+    effects = Effects(gm.graph)
+    position = {node: index for index, node in enumerate(gm.graph.nodes)}
+    uses: dict[Lease, list[int]] = {}
+    for node, index in position.items():
+        for lease in node.meta.get("leases", ()):
+            uses.setdefault(lease, []).append(index)
+        if "lives_in" in node.meta:
+            uses[node.meta["lives_in"]] += [position[each] for each in effects.readers(node)]
+
+    span = {lease: (min(indices), max(indices)) for lease, indices in uses.items()}
+    placed: list[Lease] = []
+    for lease in sorted(span, key=lambda lease: (-lease.nbytes, span[lease])):
+        first, last = span[lease]
+        rivals = [
+            other
+            for other in placed
+            if other.device == lease.device and span[other][0] <= last and first <= span[other][1]
+        ]
+        lease.offset = 0
+        for other in sorted(rivals, key=lambda other: other.offset):
+            if lease.offset + lease.nbytes <= other.offset:
+                break
+            lease.offset = max(lease.offset, other.offset + other.nbytes)
+        placed.append(lease)
+
+
+def _copy_returned_values(graph: fx.Graph) -> None:
+    """The next step overwrites the arena, so the user gets no view of it."""
+    effects = Effects(graph)
+    output = get_output_node(graph)
+    for node in output.all_input_nodes:
+        if any("lives_in" in root.meta for root in effects.roots(node)):
+            with graph.inserting_before(output):
+                copy = insert_op(graph, torch.ops.aten.clone.default, (node,), like=node)
+            copy.meta["eager"] = True
+            output.replace_input_with(node, copy)

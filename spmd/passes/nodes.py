@@ -1,0 +1,98 @@
+"""Reads and builds nodes, as every pass needs to."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from spmd import collectives, ir
+from spmd._torch.nodes import keep_in_graph
+
+
+def static_value(node: Any) -> Tensor | None:
+    """The node's fake tensor, if it is dense and its shape is the same on every call."""
+    value = node.meta.get("val") if isinstance(node, fx.Node) else None
+    if not isinstance(value, Tensor) or value.layout != torch.strided:
+        return None
+    return value if all(isinstance(size, int) for size in value.shape) else None
+
+
+def nbytes(node: fx.Node) -> int:
+    value = node.meta["val"]
+    return int(value.numel() * value.dtype.itemsize)
+
+
+def phase(node: fx.Node) -> ir.Phase | None:
+    return node.meta["origin"].phase if "origin" in node.meta else None
+
+
+def argument(node: fx.Node, index: int, name: str, default: Any = None) -> Any:
+    return node.args[index] if index < len(node.args) else node.kwargs.get(name, default)
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def finished(collective: fx.Node) -> fx.Node | None:
+    """The node that holds a collective's finished result, if there is exactly one."""
+    if collective.target in (collectives.all_gather, collectives.reduce_scatter):
+        return collective
+    user = only_user(collective)
+    return user if user is not None and user.target is collectives.wait else None
+
+
+def insert_op(graph: fx.Graph, op: Any, args: tuple[Any, ...], like: fx.Node) -> fx.Node:
+    """Add an op that has the value and origin of another node."""
+    node = graph.call_function(op, args)
+    node.meta.update({key: like.meta[key] for key in ("val", "origin") if key in like.meta})
+    return node
+
+
+class RuntimeCall(nn.Module):
+    """Lets a graph call one of spmd's stateful objects."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.function = function
+        keep_in_graph(self)
+
+    def forward(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def insert_call(
+    gm: fx.GraphModule,
+    name: str,
+    function: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    results: Sequence[fx.Node] = (),
+    **meta: Any,
+) -> tuple[fx.Node, list[fx.Node]]:
+    """Add a call that back ends run as it is. It returns contiguous stand-ins for `results`.
+
+    Gives the call's node and a node for each result.
+    """
+    index = gm.meta[name] = gm.meta.get(name, -1) + 1
+    while hasattr(gm, f"{name}_{index}"):
+        index += 1
+    gm.add_module(f"{name}_{index}", RuntimeCall(function))
+    call = gm.graph.call_module(f"{name}_{index}", args)
+    values = [result.meta["val"] for result in results]
+    values = [value if value.is_contiguous() else value.new_empty(value.shape) for value in values]
+    call.meta.update(meta, eager=True, runtime=function, val=values)
+    items = []
+    for position, (result, value) in enumerate(zip(results, values, strict=True)):
+        items.append(insert_op(gm.graph, operator.getitem, (call, position), like=result))
+        items[-1].meta.update(eager=True, val=value)
+    return call, items
+
+
+def erase(nodes: Sequence[fx.Node]) -> None:
+    """Erase nodes that only each other use."""
+    for node in sorted(set(nodes), reverse=True):
+        node.graph.erase_node(node)

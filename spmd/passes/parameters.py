@@ -1,0 +1,212 @@
+"""Gathers sharded parameters: for compute a block at a time, and after a sharded update."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd import collectives
+from spmd._torch.nodes import CAST, is_view
+from spmd.fx import get_output_node
+from spmd.passes.blocks import stretches
+from spmd.passes.context import Context
+from spmd.passes.effects import Effects
+from spmd.passes.exchanges import AllGather, ShareRows, Split
+from spmd.passes.nodes import erase, insert_call, nbytes, only_user, phase, static_value
+
+aten = torch.ops.aten
+
+_CHEAP = {CAST, aten.clone.default, aten.cat.default, operator.getitem}
+_MOST_SHARED_BYTES = 64 * 2**20  # in one exchange of updated rows, which may pack them all
+
+
+def _gathers(graph: fx.Graph, purpose: str, effects: Effects) -> list[fx.Node]:
+    return [
+        node
+        for node in graph.find_nodes(op="call_function", target=collectives.all_gather, sort=True)
+        if node.meta.get("purpose") == purpose
+        and not node.kwargs
+        and node.args[1] == 0
+        and (value := static_value(node)) is not None
+        and not value.is_complex()
+        and effects.is_free(node)
+    ]
+
+
+def _split(gather: fx.Node) -> Split:
+    rows: Any = gather.args[2]
+    return Split(tuple(gather.meta["val"].shape), tuple(rows))
+
+
+def _by_kind(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
+    kinds: dict[Hashable, list[fx.Node]] = {}
+    for node in gathers:
+        value = node.meta["val"]
+        kinds.setdefault((node.args[4], value.dtype, value.device), []).append(node)
+    return list(kinds.values())
+
+
+def _made_from(gathers: list[fx.Node], effects: Effects) -> dict[fx.Node, list[fx.Node]]:
+    """The gathers, and the views and casts that are cheap to make again, with their gathers."""
+    sources = {node: [node] for node in gathers}
+    for node in gathers[0].graph.nodes:
+        if (is_view(node.target) or node.target in _CHEAP) and effects.is_free(node):
+            tensors = [arg for arg in node.all_input_nodes if effects.roots(arg)]
+            if tensors and all(arg in sources for arg in tensors):
+                sources[node] = list(dict.fromkeys(g for arg in tensors for g in sources[arg]))
+    return sources
+
+
+def regather(gm: fx.GraphModule, context: Context) -> None:
+    """Gather each parameter anew for each part of the step that uses it, so it is freed between.
+
+    Consecutive stretches form a unit, whose gathers stand at its start with `meta["unit"]`.
+    """
+    graph = gm.graph
+    effects = Effects(graph)
+    gathers = _gathers(graph, "parameter", effects)
+    gathers = [
+        node for node in gathers if node.all_input_nodes[0].op == "placeholder" and node.users
+    ]
+    if not gathers:
+        return
+    sources = _made_from(gathers, effects)
+    total = sum(map(nbytes, gathers))
+    enough = context.gather_bytes or min(max(total // 16, 2**18), 16 * 2**20)
+    # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
+    largest = max(gathers, key=nbytes)
+
+    copies: dict[fx.Node, fx.Node] = {}
+    last_use: dict[fx.Node, tuple[int, str | None]] = {}
+    unit, size = 0, 0
+    head: fx.Node | None = None
+    for stretch in stretches(graph):
+        users = [
+            node
+            for node in stretch
+            if node not in sources and any(arg in sources for arg in node.all_input_nodes)
+        ]
+        used = {g for node in users for arg in node.all_input_nodes for g in sources.get(arg, ())}
+        if not used:
+            continue
+        fresh = any(last_use.get(node, (-1,))[0] != unit for node in used)
+        if head is None or (fresh and size >= enough):
+            unit, size = unit + 1, 0
+            head = next(node for node in stretch if node.op != "placeholder")
+        now = phase(users[0])
+        for node in sorted(used, key=lambda node: node.all_input_nodes[0]):
+            then, when = last_use.get(node, (-3, None))
+            # Two units on, its next gather would start just as this copy is freed.
+            if unit - then > 2 and not (node is largest and when == now):
+                with graph.inserting_before(head):
+                    copies[node] = graph.node_copy(node)
+                copies[node].meta["unit"] = unit
+            size += nbytes(node) if then != unit else 0
+            last_use[node] = unit, now
+        remade = {node: copies[node] for node in used}
+        for user in users:
+            for arg in user.all_input_nodes:
+                if arg in sources:
+                    user.replace_input_with(arg, _remake(arg, user, sources, remade))
+    erase(list(sources))
+
+
+def _remake(
+    node: fx.Node, user: fx.Node, sources: dict[fx.Node, Any], remade: dict[fx.Node, fx.Node]
+) -> fx.Node:
+    if node in sources and node not in remade:
+        inputs = {arg: _remake(arg, user, sources, remade) for arg in node.all_input_nodes}
+        with node.graph.inserting_before(user):
+            remade[node] = node.graph.node_copy(node, inputs.__getitem__)
+        if "origin" in user.meta:
+            remade[node].meta["origin"] = user.meta["origin"]
+    return remade.get(node, node)
+
+
+def prefetch(gm: fx.GraphModule, context: Context) -> None:
+    """Merge each unit's gathers, and start them while the unit before it computes."""
+    graph = gm.graph
+    units: dict[int, list[fx.Node]] = {}
+    for node in graph.nodes:
+        if "unit" in node.meta:
+            units.setdefault(node.meta["unit"], []).append(node)
+    ahead = None
+    for gathers in units.values():
+        here = gathers[0]
+        exchanges = []
+        for alike in _by_kind(gathers):
+            splits, like, group = list(map(_split, alike)), alike[0].meta["val"], alike[0].args[4]
+            exchange = AllGather(splits, like, str(group), context.message_bytes)
+            shards = [node.args[0] for node in alike]
+            leases = [exchange.results, exchange.packed]
+            with graph.inserting_before(ahead or here):
+                meta = {"leases": leases, "exchange": exchange}
+                insert_call(gm, "gather_start", exchange.start, (shards,), **meta)
+            exchanges.append((exchange, alike, leases))
+        for exchange, alike, leases in exchanges:
+            with graph.inserting_before(here):
+                _, items = insert_call(
+                    gm, "gather_finish", exchange.finish, (), alike, leases=leases
+                )
+            for node, item in zip(alike, items, strict=True):
+                item.meta["lives_in"] = exchange.results
+                node.replace_all_uses_with(item)
+        ahead = here
+    erase([node for gathers in units.values() for node in gathers])
+
+
+def share_updates(gm: fx.GraphModule, context: Context) -> None:
+    """Write a rank's updated rows into the parameter, then exchange all the rows in place."""
+    graph = gm.graph
+    effects = Effects(graph)
+    write_backs = set(effects.write_backs)
+    gathers = []
+    for node in _gathers(graph, "update", effects):
+        write = only_user(node)
+        if write not in write_backs or write is None or write.args[1] is not node:
+            continue
+        target = write.all_input_nodes[0]
+        old, new = static_value(target), node.meta["val"]
+        if target.op != "placeholder" or old is None or not old.is_contiguous():
+            continue
+        if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device):
+            gathers.append(node)
+
+    targets = {}
+    for node in gathers:
+        (write,), split, rank = node.users, _split(node), int(node.args[3])  # type: ignore[arg-type]
+        targets[node] = target = write.all_input_nodes[0]
+        first = sum(split.rows[:rank])
+        with graph.inserting_before(node):
+            rows = graph.call_function(
+                aten.slice.Tensor, (target, 0, first, first + split.rows[rank])
+            )
+        rows.meta["val"] = split.shard(target.meta["val"], rank)
+        write.args = (rows, node.args[0])
+
+    batches: list[list[fx.Node]] = []
+    for alike in _by_kind(sorted(gathers, key=targets.__getitem__)):
+        size = _MOST_SHARED_BYTES
+        for node in alike:
+            if size >= _MOST_SHARED_BYTES:
+                batches.append([])
+                size = 0
+            batches[-1].append(node)
+            size += nbytes(node)
+    previous = None
+    with graph.inserting_before(get_output_node(graph)):
+        for batch in batches:
+            splits, like, group = list(map(_split, batch)), batch[0].meta["val"], batch[0].args[4]
+            exchange = ShareRows(splits, like, str(group), context.message_bytes)
+            meta = {"leases": [exchange.packed], "exchange": exchange, "after_writes": True}
+            insert_call(gm, "share_start", exchange.start, ([targets[n] for n in batch],), **meta)
+            if previous is not None:
+                insert_call(gm, "share_finish", previous.finish, leases=[previous.packed])
+            previous = exchange
+        if previous is not None:
+            insert_call(gm, "share_finish", previous.finish, leases=[previous.packed])
+    erase(gathers)

@@ -393,7 +393,7 @@ def ensure_process_group() -> bool:
 
 
 def _shut_down(started: weakref.ref[Any], pid: int) -> None:
-    group = started()
-    if pid == os.getpid() and group is not None and group is dist.group.WORLD:
+    group = dist.group.WORLD
+    if pid == os.getpid() and group is not None and group is started():
         _channels.pop(group, None)
         dist.destroy_process_group()

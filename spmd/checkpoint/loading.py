@@ -221,7 +221,8 @@ class _Loader:
                 f"{name} has {len(optimizer.param_groups)} parameter groups, but "
                 f"{len(saved['groups'])} in {self._saved.path}."
             )
-        packed, holders = self.decode(saved["rest"]), []
+        packed = self.decode(saved["rest"])
+        holders: list[Tensor] = []
         for number, (group, live) in enumerate(
             zip(saved["groups"], optimizer.param_groups, strict=True)
         ):

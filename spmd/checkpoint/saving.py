@@ -87,7 +87,8 @@ class _Snapshot:
 
     def _optimizer(self, name: str, optimizer: Optimizer) -> dict[str, Any]:
         packed = optimizer.state_dict()
-        state, groups = dict(packed["state"]), []
+        state = dict(packed["state"])
+        groups: list[dict[str, Any]] = []
         for group, live in zip(packed["param_groups"], optimizer.param_groups, strict=True):
             members = []
             for index, parameter in zip(group["params"], map(current, live["params"]), strict=True):

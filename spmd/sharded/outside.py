@@ -74,7 +74,7 @@ class _Call(TorchFunctionMode):
         self._sources = {key: source for key, source in bound.items() if source}
         self._kept: dict[int, tuple[Tensor, Tensor, int]] = {}  # weight, whole value, its version
         self._passing: list[int] = []
-        self._failed = False
+        self.failed = False
 
     def __bool__(self) -> bool:
         return bool(self._sharded or self._sources)
@@ -82,7 +82,7 @@ class _Call(TorchFunctionMode):
     def _ask(self, index: int) -> tuple[Tensor | None, bool]:
         """One round: the weight asked for, and whether any rank asked for one."""
         activity = f"calling {self._label.name} outside the step"
-        self._failed = True
+        self.failed = True
         rows = channel().exchange(activity, [index, self._label.serial, len(self._sharded)])
         if any(row[1:] != rows[0][1:] for row in rows):
             raise RankError(f"The ranks are {activity}, but not the same model.")
@@ -90,7 +90,7 @@ class _Call(TorchFunctionMode):
         for each in asked:
             value = whole(self._sharded[each])
             mine = value if each == index else mine
-        self._failed = False
+        self.failed = False
         return mine, bool(asked)
 
     def _drop(self, keys: list[int]) -> None:
@@ -152,7 +152,7 @@ class _Call(TorchFunctionMode):
     def finish(self, output: Any) -> Any:
         _thread.call = None
         self.__exit__(None, None, None)
-        if self._failed:
+        if self.failed:
             return output
         output = self.values(output)
         self._drop(list(self._kept))
@@ -205,7 +205,8 @@ class _Generate:
         call.start()
         try:
             output = self.__wrapped__(*args, **kwargs)
-        except Exception:
+        except BaseException as error:
+            call.failed |= not isinstance(error, Exception)  # an interrupt waits for nobody
             with contextlib.suppress(RankError):
                 call.finish(None)
             raise

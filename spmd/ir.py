@@ -70,8 +70,12 @@ class Origin:
     source: str = ""  # "train.py:41 in train_step:  loss = model(x)"
 
 
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return graph.find_nodes(op="placeholder", sort=True)
+
+
 def inputs(graph: fx.Graph) -> dict[fx.Node, Input]:
-    return {node: node.meta["input"] for node in graph.find_nodes(op="placeholder", sort=True)}
+    return {node: node.meta["input"] for node in placeholders(graph)}
 
 
 def is_write(node: fx.Node) -> bool:

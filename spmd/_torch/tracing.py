@@ -1,0 +1,156 @@
+"""Private parts of torch that capture needs: fake tensors, dispatch modes and autograd's state."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._dynamo  # optimizers import it on first use, which must not happen inside a trace
+from torch import fx
+from torch._C._dynamo.guards import dict_version
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._ops import OpOverload
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_impls import fast_detach
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+)
+from torch.nn.modules import module, transformer
+from torch.optim import optimizer
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+)
+from torch.utils._pytree import tree_leaves, tree_map
+
+__all__ = [
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "TorchDispatchMode",
+    "dict_version",
+    "enable_python_dispatcher",
+    "fast_detach",
+    "tree_leaves",
+    "tree_map",
+]
+
+dispatch_modes = _get_current_dispatch_mode_stack
+no_function_modes = torch._C.DisableTorchFunction
+copy_each = torch._foreach_copy_
+
+VALUE_DEPENDENT_ERRORS = (
+    GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+UnsupportedOperator = fake_tensor.UnsupportedOperatorException
+
+# `Module.__getattr__` looks in these without an attribute read that could be seen.
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
+TENSOR_HOOKS = {
+    "_backward_hooks": "register_hook",
+    "_post_accumulate_grad_hooks": "register_post_accumulate_grad_hook",
+}
+GLOBAL_HOOKS = {
+    name: hooks
+    for owner in (module, optimizer)
+    for name, hooks in vars(owner).items()
+    if name.startswith("_global_") and name.endswith("_hooks") and "registration" not in name
+}
+# torch reads a mask here only to pick a faster kernel, and `False` picks the general one.
+SHORTCUTS = {transformer._detect_is_causal_mask.__code__}
+FAKE_ATTRIBUTES = {"fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys"}
+BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
+
+
+def new_fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=True)
+
+
+def new_symbol(mode: FakeTensorMode, name: str, example: int) -> torch.SymInt:
+    assert mode.shape_env is not None
+    source = ConstantSource(name)
+    symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)
+    return mode.shape_env.create_symintnode(symbol, hint=example, source=source)
+
+
+def size_guard(
+    mode: FakeTensorMode, symbols: Sequence[torch.SymInt]
+) -> Callable[[Sequence[int]], bool]:
+    """A test of whether the symbols' values meet all that was assumed of them so far."""
+    env = mode.shape_env
+    assert env is not None
+    source = env.produce_guards_expression(symbols) if symbols else None
+    if not source:
+        return lambda sizes: True
+    code: Any = compile(source, "<size guard>", "eval")
+    return functools.partial(env.evaluate_guards_expression, code)
+
+
+def forget_new_symbols(mode: FakeTensorMode) -> None:
+    """Tells the shape environment that the data-dependent sizes made so far have their nodes."""
+    assert mode.shape_env is not None
+    mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Steps out of the trace."""
+    with no_function_modes(), _disable_current_modes():
+        yield
+
+
+def replayable_views() -> contextlib.AbstractContextManager[None]:
+    """Keeps `as_strided` out of the backward pass of a write through a view."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def graph_module(graph: fx.Graph) -> fx.GraphModule:
+    """A module whose code is generated only if it is called."""
+    return _LazyGraphModule(torch.nn.Module(), graph)
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def mark_parameter(fake: torch.Tensor) -> None:
+    fake._is_param = True  # type: ignore[attr-defined]
+
+
+def next_autograd_node() -> int:
+    """The number that autograd gives the next node that it records."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def step_pre_hooks(opt: torch.optim.Optimizer) -> list[Callable[..., Any]]:
+    return list(opt._optimizer_step_pre_hooks.values())
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def autocast_state() -> tuple[Any, ...]:
+    if not torch._C._is_any_autocast_enabled():
+        return ()
+    kinds = ("cpu", "cuda", "xpu", "mps")
+    return tuple((k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k))
+
+
+no_autocast = torch._C._DisableAutocast

@@ -1,0 +1,140 @@
+"""The decorator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, overload
+
+from torch import fx, nn
+
+from spmd import backends
+from spmd.capture.trace import is_tracing
+from spmd.modes import DTensorExpandMode, ParallelMode
+from spmd.override import Override
+from spmd.runtime.program import Options
+from spmd.runtime.step import Step
+
+COMPILED_OBJECT_KEY = "_compiled_obj"
+
+R = TypeVar("R")
+Transformation = Callable[[fx.GraphModule], Any]
+
+
+@overload
+def compile(module_override: Callable[..., R], /, **options: Any) -> Callable[..., R]: ...
+
+
+@overload
+def compile(
+    module_override: Sequence[Override] | None = None,
+    gm_transformation: Transformation | None = None,
+    parallel_mode: ParallelMode | None = None,
+    *,
+    backend: str | backends.Backend = "inductor",
+    batch_dims: Mapping[str, int | None] | None = None,
+    recompile_limit: int = 16,
+) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
+
+
+def compile(  # type: ignore[misc]
+    module_override: Any = None,
+    gm_transformation: Transformation | None = None,
+    parallel_mode: ParallelMode | None = None,
+    *,
+    backend: str | backends.Backend = "inductor",
+    batch_dims: Mapping[str, int | None] | None = None,
+    recompile_limit: int = 16,
+) -> Any:
+    """Compiles a train step, and runs it over the ranks of the job.
+
+    Args:
+        module_override: `Override`s for submodules that cannot be traced, applied in order.
+        gm_transformation: Rewrites each of this rank's graphs before the back end gets it.
+        parallel_mode: How the step is spread over the ranks. By default `DTensorExpandMode()`.
+        backend: "inductor", "eager", or a function `(gm, example_inputs) -> callable`.
+        batch_dims: An argument's batch dimension by its name, or None if it is no batch.
+        recompile_limit: How many variants of the step are compiled. Further ones run uncompiled.
+    """
+    bare = None
+    if callable(module_override) and not isinstance(module_override, Override):
+        bare, module_override = module_override, None
+    overrides = _overrides(module_override)
+    if gm_transformation is not None and (
+        not callable(gm_transformation) or isinstance(gm_transformation, type)
+    ):
+        raise TypeError(
+            f"`gm_transformation` must be a function gm -> gm, not {gm_transformation!r}."
+        )
+    if parallel_mode is not None and not isinstance(parallel_mode, ParallelMode):
+        raise TypeError(
+            f"`parallel_mode` must be a mode such as spmd.DataParallel(), not {parallel_mode!r}."
+        )
+    backends.resolve(backend)
+    dims = _batch_dims(batch_dims)
+    if type(recompile_limit) is not int:
+        raise TypeError(f"`recompile_limit` must be an int, not {recompile_limit!r}.")
+    if recompile_limit < 1:
+        raise ValueError(f"`recompile_limit` must be at least 1, not {recompile_limit}.")
+
+    def decorate(fn: Callable[..., R]) -> Callable[..., R]:
+        _check_step(fn, dims)
+        mode = parallel_mode or DTensorExpandMode()
+        options = Options(mode, backends.resolve(backend), overrides, gm_transformation)
+        step = Step(fn, options, dims, recompile_limit)
+
+        @functools.wraps(fn)
+        def compiled(*args: Any, last_train_step: bool = False, **kwargs: Any) -> R:
+            if is_tracing():  # part of another compiled step
+                return fn(*args, **kwargs)
+            try:
+                return step(args, kwargs, last_train_step)
+            finally:
+                if step.compiled is not None:
+                    vars(compiled)[COMPILED_OBJECT_KEY] = step.compiled
+
+        return compiled
+
+    return decorate if bare is None else decorate(bare)
+
+
+def _overrides(given: Any) -> tuple[Override, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, list | tuple) or not all(isinstance(o, Override) for o in given):
+        hint = " Pass a mode as parallel_mode=." if isinstance(given, ParallelMode) else ""
+        raise TypeError(f"`module_override` must be a list of spmd.Override, not {given!r}.{hint}")
+    return tuple(given)
+
+
+def _batch_dims(given: Any) -> dict[str, int | None]:
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and (dim is None or type(dim) is int) for name, dim in given.items()
+    ):
+        raise TypeError(
+            f"`batch_dims` must map argument names to a dimension or None, not {given!r}."
+        )
+    return dict(given)
+
+
+def _check_step(fn: Any, batch_dims: Mapping[str, int | None]) -> None:
+    if isinstance(fn, nn.Module | type) or not callable(fn):
+        raise TypeError(
+            f"spmd.compile takes the train step, a function, not {type(fn).__name__}. "
+            "Write `def train_step(model, opt, batch)` and decorate that."
+        )
+    kinds = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(is_kind(fn) for is_kind in kinds):
+        raise TypeError(f"{fn.__name__} must be a plain function, with no yield and no async.")
+    parameters = inspect.signature(fn).parameters
+    if "last_train_step" in parameters:
+        raise ValueError("`last_train_step` is never passed to the step. Rename that argument.")
+    names = [p.name for p in parameters.values() if p.kind is not p.VAR_POSITIONAL]
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    unknown = [name for name in batch_dims if name not in names]
+    if unknown and not takes_any:
+        raise ValueError(
+            f"`batch_dims` names {unknown[0]!r}, but the step's arguments are {', '.join(names)}."
+        )

@@ -1,0 +1,192 @@
+"""Closes the recorded graph: its outputs, its writes to inputs, and its inputs in order."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd import ir
+from spmd._torch import tracing
+from spmd.capture.builder import Known
+from spmd.capture.inputs import Given, Inputs
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import Origins, Retrace
+from spmd.capture.reads import Read, TensorRead
+from spmd.capture.recorder import Recorder
+from spmd.capture.scalars import Expr
+from spmd.ir import Role
+
+aten = torch.ops.aten
+
+# Where a placeholder's value comes from: the user's objects, a constant, or the tape.
+Source = TensorRead | Tensor | Expr
+
+
+@dataclass
+class Assembled:
+    gm: fx.GraphModule
+    sources: dict[str, Source]  # by `Input.name`
+    written: set[str]
+    counters: list[tuple[Any, list[Read]]]  # a new number, and the tensors that take it
+
+
+def _base(node: fx.Node) -> fx.Node:
+    """The node whose memory this one may share."""
+    while getattr(node.target, "is_view", False):
+        node = node.args[0]  # type: ignore[assignment]
+    return node
+
+
+class Assembly:
+    def __init__(self, recorder: Recorder, inputs: Inputs, origins: Origins) -> None:
+        self._recorder = recorder
+        self._builder = recorder.builder
+        self._inputs = inputs
+        self._origins = origins
+        self._outputs: list[tuple[Any, Role, str, Tensor | None, bool]] = []
+        self._taken: set[fx.Node] = set()
+        self._state_memory: dict[Hashable, str] = {}
+
+    def output(
+        self,
+        value: Any,
+        role: Role = Role.ARGUMENT,
+        name: str = "output",
+        owner: Tensor | None = None,
+        accumulating: bool = False,
+    ) -> int:
+        if isinstance(value, Tensor):
+            if role is Role.OPTIMIZER:
+                memory = self._recorder.view(value).memory
+                if memory in self._state_memory:
+                    self._origins.refuse(
+                        f"stores two views of one tensor in {name}", "Store a clone of each."
+                    )
+                self._state_memory[memory] = name
+            node = self._builder.node(self._recorder.value(value))
+            node = self._own(node, lambda base: base.op == "placeholder" or base in self._taken)
+            self._taken.add(_base(node))
+        else:
+            node = self._builder.lower(value)
+        self._outputs.append((node, role, f"{name}:{len(self._outputs)}", owner, accumulating))
+        return len(self._outputs) - 1
+
+    def _own(self, node: fx.Node, is_shared: Any) -> fx.Node:
+        """The graph has no clones that only keep tensors apart, so they return here."""
+        base = _base(node)
+        while base.target in (ir.read_grad, ir.sync_buffer) and not is_shared(base):
+            base = _base(base.args[0])  # type: ignore[arg-type]
+        if not is_shared(base):
+            self._taken.add(base)
+            return node
+        self._builder.origin = node.meta.get("origin", ir.Origin("update"))
+        return self._builder.emit(aten.clone.default, node)
+
+    def _name(self, fake: Tensor | None) -> str | None:
+        given = self._inputs.given.get(id(fake))
+        return given.where.path if given else None
+
+    def finish(self, markers: dict[fx.Node, Tensor], lessons: Lessons) -> Assembled:
+        finals = {g: self._recorder.value(g.fake) for g in self._inputs.given.values()}
+        counters = self._counters(finals, lessons)
+        changed = {
+            given: self._builder.node(value)
+            for given, value in finals.items()
+            if given.node and value is not given.initial and given.where.role is not Role.GRADIENT
+        }
+        live = self._live([*changed.values(), *(output[0] for output in self._outputs)])
+        for given in finals:  # a buffer that is only read still takes rank 0's value
+            if given.node and given.initial is not given.node and given.initial in live:
+                changed.setdefault(given, given.initial)
+        targets = {given.node for given in changed}
+        for given, node in changed.items():
+            if node is not given.initial:
+                changed[given] = self._own(node, lambda base: base in targets)
+        for marker, owner in markers.items():
+            marker.meta["owner"] = self._name(owner)
+        live |= self._live(list(changed.values()))
+        return self._rebuild(live, changed, counters)
+
+    def _counters(self, finals: dict[Given, Any], lessons: Lessons) -> list[tuple[Any, list[Read]]]:
+        counters = {given: value for given, value in finals.items() if given.node is None}
+        measured = [given for given, value in counters.items() if not isinstance(value, Known)]
+        if measured:
+            lessons.on_host.update({given.read.path: False for given in measured})
+            raise Retrace
+        groups: dict[Known, list[Read]] = {}
+        for given, value in counters.items():
+            if value is not given.initial:
+                groups.setdefault(value, []).append(given.read)
+        return [(value.number, reads) for value, reads in groups.items()]
+
+    def _live(self, results: list[Any]) -> set[fx.Node]:
+        stack = [node for node in (*results, *self._recorder.effects) if isinstance(node, fx.Node)]
+        live = set(stack)
+        while stack:
+            new = [arg for arg in stack.pop().all_input_nodes if arg not in live]
+            live.update(new)
+            stack += new
+        return live
+
+    def _placeholders(
+        self, live: set[fx.Node], changed: dict[Given, fx.Node]
+    ) -> list[tuple[fx.Node, ir.Input, Source]]:
+        found: list[tuple[fx.Node, ir.Input, Source]] = []
+        for given in self._inputs.given.values():
+            role = given.where.role
+            if given in changed and given.fake.requires_grad and role is Role.TENSOR:
+                role = Role.PARAMETER  # trained by hand
+            is_optional = role in (Role.GRADIENT, Role.TENSOR) and given not in changed
+            if given.node and (given.node in live or not is_optional):
+                owner = self._name(given.where.owner)
+                name = f"{owner}.grad" if role is Role.GRADIENT else given.where.path
+                given.node.meta.update(given.meta)
+                found.append((given.node, ir.Input(role, name, owner, given.batch_dim), given.read))
+        others: list[tuple[Role, str, Any]] = [
+            (Role.TENSOR, "constant", self._recorder.constants.items()),
+            (Role.SCALAR, "scalar", [(n, expr) for expr, n in self._builder.scalars.items()]),
+            (Role.SIZE, "size", self._inputs.symbols.items()),
+        ]
+        for role, kind, pairs in others:
+            used = [(node, source) for node, source in pairs if node in live or role is Role.SIZE]
+            found += [
+                (n, ir.Input(role, f"{kind}{i}"), source) for i, (n, source) in enumerate(used)
+            ]
+        return sorted(found, key=lambda entry: entry[1].role)
+
+    def _rebuild(
+        self, live: set[fx.Node], changed: dict[Given, fx.Node], counters: list[Any]
+    ) -> Assembled:
+        graph = fx.Graph()
+        new: dict[fx.Node, fx.Node] = {}
+        sources: dict[str, Source] = {}
+        for old, info, source in self._placeholders(live, changed):
+            while info.name in sources:
+                info = ir.Input(info.role, info.name + "'", info.owner, info.batch_dim)
+            node = new[old] = graph.placeholder("in_" + re.sub("[^0-9A-Za-z]+", "_", info.name))
+            node.target = node.name
+            node.meta = old.meta | {"input": info}
+            sources[info.name] = source
+        for old in self._builder.graph.nodes:
+            if old in live and old.op != "placeholder":
+                new[old] = graph.node_copy(old, new.__getitem__)
+        written = set()
+        for given, value in changed.items():
+            assert given.node is not None
+            target = new[given.node]
+            write = graph.call_function(aten.copy_.default, (target, new[value]))
+            write.meta.update(
+                val=target.meta["val"], origin=value.meta.get("origin", ir.Origin("update"))
+            )
+            written.add(target.meta["input"].name)
+        output = graph.output([new.get(node, node) for node, *_ in self._outputs])
+        output.meta["results"] = [
+            ir.Result(role, name, self._name(owner), accumulating)
+            for _, role, name, owner, accumulating in self._outputs
+        ]
+        return Assembled(tracing.graph_module(graph), sources, written, counters)

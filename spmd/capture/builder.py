@@ -1,0 +1,222 @@
+"""Appends ops to the captured graph, and folds the maths of single numbers onto the tape."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd._torch import tracing
+from spmd.capture.scalars import Expr, Tape
+from spmd.ir import Origin
+from spmd.sizes import SizeNodes, Symbolic, expression
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Known:
+    """A tensor with no dimensions whose value Python has before the graph runs."""
+
+    number: Any  # a constant or an Expr
+    dtype: torch.dtype
+    device: torch.device
+
+
+Value = fx.Node | Known
+
+
+@dataclass(frozen=True)
+class _OnHost:
+    """An op on `Known` values, as a function of their numbers. torch runs it, so it rounds alike."""
+
+    op: tracing.OpOverload
+    args: tuple[Any, ...]
+    kwargs: tuple[tuple[str, Any], ...]
+    types: str  # 1 and 1.0 are equal keys, but promote differently
+
+    def tensor(self, *numbers: Any) -> torch.Tensor:
+        given = iter(numbers)
+
+        def fill(arg: Any) -> Any:
+            if isinstance(arg, Known):
+                return torch.tensor(next(given), dtype=arg.dtype, device=CPU)
+            return arg
+
+        return self.op(*map(fill, self.args), **dict(self.kwargs))
+
+    def __call__(self, *numbers: Any) -> Any:
+        return self.tensor(*numbers).item()
+
+
+def ancestors(
+    node: fx.Node, stop: Callable[[fx.Node], bool] = lambda n: False
+) -> Iterator[fx.Node]:
+    """The node and all that it is computed from, without passing the nodes that `stop` picks."""
+    seen, stack = {node}, [node]
+    while stack:
+        node = stack.pop()
+        if not stop(node):
+            yield node
+            stack += [arg for arg in node.all_input_nodes if arg not in seen]
+            seen.update(node.all_input_nodes)
+
+
+def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return False
+    return named_arguments(op, args, kwargs).get("dropout_p") != 0
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    formals = tracing.schema(op).arguments
+    defaults = {a.name: a.default_value for a in formals if a.has_default_value()}
+    return defaults | {a.name: arg for a, arg in zip(formals, args, strict=False)} | kwargs
+
+
+class Builder:
+    def __init__(self, fake_mode: tracing.FakeTensorMode, tape: Tape) -> None:
+        self.graph = fx.Graph()
+        self.fake_mode = fake_mode
+        self.origin = Origin("forward")
+        self.scalars: dict[Expr, fx.Node] = {}
+        self._tape = tape
+        self._sizes = SizeNodes(self.graph)
+        self._known: dict[tuple[Known, str], fx.Node] = {}
+
+    def placeholder(self, val: Any) -> fx.Node:
+        node = self.graph.placeholder(f"input_{len(self.graph.nodes)}")
+        node.meta["val"] = val
+        self._sizes.learn(node)
+        return node
+
+    def node(self, value: Value) -> fx.Node:
+        if isinstance(value, fx.Node):
+            return value
+        key = value, repr(value.number) if type(value.number) is not Expr else ""
+        if key not in self._known:
+            kind = {"dtype": value.dtype, "device": value.device}
+            if type(value.number) is not Expr:
+                self._known[key] = self.emit(aten.full.default, [], value.number, **kind)
+            else:
+                if value.number not in self.scalars:
+                    val = torch.empty((), dtype=torch.float64, device=CPU)
+                    self.scalars[value.number] = self.placeholder(val)
+                given = self.scalars[value.number]
+                self._known[key] = self.emit(aten._to_copy.default, given, **kind)
+        return self._known[key]
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """The op's result: a `Value`, or a sequence of them."""
+        known = self.fold(op, args, kwargs)
+        return known or self.unpack(self.emit(op, *args, **kwargs))
+
+    def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
+        fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda arg: arg.meta["val"])
+        return self._append(op, args, kwargs, op(*fake_args, **fake_kwargs))
+
+    def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
+        """As `call`, for an op whose fake result is at hand."""
+        args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
+        return self.unpack(self._append(op, args, kwargs, self.snapshot(result)))
+
+    def mark(self, marker: Any, value: Value) -> fx.Node:
+        node = self.node(value)
+        return self._append(marker, (node,), {}, torch.empty_like(node.meta["val"]))
+
+    def snapshot(self, val: Any) -> Any:
+        """A copy that autograd and in-place changes of shape leave alone."""
+        if isinstance(val, torch.Tensor):
+            return tracing.fast_detach(self.fake_mode, val)
+        return type(val)(map(self.snapshot, val)) if isinstance(val, list | tuple) else val
+
+    def unpack(self, node: fx.Node) -> Any:
+        val = node.meta["val"]
+        if not isinstance(val, list | tuple):
+            return node
+        return [
+            None
+            if item is None
+            else self.unpack(self._append(operator.getitem, (node, i), {}, item))
+            for i, item in enumerate(val)
+        ]
+
+    def _append(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: Any) -> fx.Node:
+        node = self.graph.call_function(op, tuple(args), dict(kwargs))
+        node.meta.update(val=val, origin=self.origin)
+        self._sizes.learn(node)
+        if isinstance(val, torch.Tensor):
+            for dim, size in enumerate(val.shape):
+                if type(size) is not int and self._sizes.is_new(size):
+                    self._append(aten.sym_size.int, (node, dim), {}, size)
+        return node
+
+    def lower(self, arg: Any) -> Any:
+        if isinstance(arg, Known):
+            return self.node(arg)
+        if isinstance(arg, Symbolic):
+            try:
+                return self._sizes(arg)
+            except KeyError:  # the conversion guards the value
+                return arg.node.pytype(arg)
+        return arg
+
+    def fold(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
+        if op is aten.full.default and not args[0] and isinstance(args[1], int | float):
+            return self.known(args[1], kwargs["dtype"], kwargs["device"])
+        if not _foldable(op) or not all(map(_is_plain, args)):
+            return None
+        inputs = [arg for arg in args if isinstance(arg, Known)]
+        options = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory")}
+        if not inputs or not all(_is_plain(v) and type(v) is not Known for v in options.values()):
+            return None
+        slots = tuple(Known(None, a.dtype, CPU) if isinstance(a, Known) else a for a in args)
+        fn = _OnHost(op, slots, tuple(options.items()), repr((slots, options)))
+        with tracing.real_tensors():
+            number = self._tape.apply(fn, *(arg.number for arg in inputs))
+            dtype = _result_dtype(fn, len(inputs))
+        devices = [kwargs.get("device"), *(a.device for a in inputs if a.device != CPU), CPU]
+        return Known(number, dtype, next(filter(None, devices)))
+
+    def known(self, number: Any, dtype: torch.dtype, device: torch.device) -> Known:
+        """The number as a tensor would hold it."""
+        with tracing.real_tensors():
+            return Known(self._tape.apply(_rounder(dtype), number), dtype, device)
+
+
+@functools.cache
+def _rounder(dtype: torch.dtype) -> Callable[[Any], Any]:
+    if dtype == torch.float64:
+        return float
+    return lambda number: torch.scalar_tensor(number, dtype=dtype, device=CPU).item()
+
+
+@functools.lru_cache(maxsize=256)
+def _result_dtype(fn: _OnHost, count: int) -> torch.dtype:
+    return fn.tensor(*[1] * count).dtype
+
+
+def _foldable(op: Any) -> bool:
+    tags = getattr(op, "tags", ())
+    is_pointwise = torch.Tag.pointwise in tags and len(tracing.schema(op).returns) == 1
+    return op is aten._to_copy.default or is_pointwise
+
+
+def _is_plain(arg: Any) -> bool:
+    return not isinstance(arg, fx.Node | list | Symbolic)
+
+
+def same_sizes(a: Iterable[Any], b: Iterable[Any]) -> bool:
+    """Whether two shapes or strides are surely equal. It adds no guard."""
+    a, b = list(a), list(b)
+    return len(a) == len(b) and all(
+        x == y if type(x) is type(y) is int else expression(x) == expression(y)
+        for x, y in zip(a, b, strict=True)
+    )

@@ -1,0 +1,108 @@
+"""A captured step: the graph, and all that says when it is valid and how to call it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spmd._torch import tracing
+from spmd.capture.assembly import Assembled
+from spmd.capture.guard import Guard
+from spmd.capture.outcome import Outcome
+from spmd.capture.reads import Read, TensorRead
+from spmd.capture.scalars import Expr, evaluate, same
+
+
+@dataclass
+class Captured:
+    graph: Assembled
+    guard: Guard
+    outcome: Outcome
+    fake_mode: tracing.FakeTensorMode
+    exprs: list[Expr]  # the tape
+    leaves: dict[Expr, list[Read]]  # the tape's inputs that are read from the user's objects
+    shared: list[Expr]  # those of them that belong to the replicated state
+    measured: dict[Expr, int]  # its inputs that are outputs of the graph
+    symbols: dict[Expr, torch.SymInt]  # and those that are sizes
+    pattern: list[int | Expr]  # the batches' sizes
+    modules: dict[str, Read]
+    optimizers: list[Read]
+    dropped: list[Read]  # incoming gradients that the step replaces or clears
+    twins: list[tuple[Read, Read]]  # tensors that look at the same memory
+    creates_state: bool
+    is_random: bool
+    reason: str = ""  # why the last match failed
+    _sizes_fit: Callable[[Sequence[int]], bool] = lambda sizes: True  # noqa: E731
+
+    def seal(self) -> None:
+        """Takes in what has been assumed of the symbolic sizes. A back end may add to that."""
+        self._sizes_fit = tracing.size_guard(self.fake_mode, list(self.symbols.values()))
+
+    def match(self, arguments: dict[str, Any], sizes: list[int]) -> list[Any] | None:
+        """The tape's values for this call, or None if the capture does not hold for it."""
+        values: list[Any] = [None] * len(self.exprs)
+        if not self.guard.check(arguments):
+            self.reason = self.guard.reason
+        elif not self._bind_sizes(sizes, values):
+            self.reason = "the batch's shape changed"
+        elif self._bind_leaves(values) and self._run_tape(values):
+            return values
+        return None
+
+    def _bind_sizes(self, sizes: list[int], values: list[Any]) -> bool:
+        if len(sizes) != len(self.pattern):
+            return False
+        for size, expected in zip(sizes, self.pattern, strict=True):
+            if isinstance(expected, Expr):
+                expected = values[expected.index] = values[expected.index] or size
+                if size < 2:  # torch traces 0 and 1 as special cases
+                    return False
+            if size != expected:
+                return False
+        return self._sizes_fit([values[expr.index] for expr in self.symbols])
+
+    def _bind_leaves(self, values: list[Any]) -> bool:
+        for expr, reads in self.leaves.items():
+            found = [read.value for read in reads]
+            if isinstance(reads[0], TensorRead):
+                found = list(map(Tensor.item, found))
+            if len(found) > 1 and found.count(found[0]) != len(found):
+                self.reason = f"{reads[0].path} no longer equals that of the other parameters"
+                return False
+            values[expr.index] = found[0]
+        return True
+
+    def _run_tape(self, values: list[Any]) -> bool:
+        for expr in self.exprs:
+            if expr.fn is not None and not expr.measured:
+                try:
+                    values[expr.index] = evaluate(expr, values)
+                except (ArithmeticError, ValueError, TypeError, RuntimeError) as error:
+                    self.reason = f"Python maths in the step failed: {error}"
+                    return False
+            if expr.pinned is not None and not same(values[expr.index], expr.value):
+                self.reason = f"a number that is needed as a constant changed, at {expr.pinned}"
+                return False
+        return True
+
+    def finish(self, outputs: list[Any], values: list[Any]) -> Any:
+        """Does the Python side of the step, and gives its result."""
+        for number, reads in self.graph.counters:
+            tensors = [read.value for read in reads]
+            value = values[number.index] if isinstance(number, Expr) else number
+            tracing.copy_each(tensors, [tensors[0].new_tensor(value)] * len(tensors))
+        if self.measured:
+            for expr in self.exprs:
+                if expr in self.measured:
+                    values[expr.index] = outputs[self.measured[expr]].flatten().tolist()
+                elif expr.measured and all(_is_ready(arg, values) for arg in expr.args):
+                    values[expr.index] = evaluate(expr, values) if expr.fn else None
+        return self.outcome.replay(outputs, values)
+
+
+def _is_ready(arg: Any, values: list[Any]) -> bool:
+    return type(arg) is not Expr or values[arg.index] is not None

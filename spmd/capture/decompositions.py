@@ -1,0 +1,94 @@
+"""Foreach and fused optimizer ops, as ops on one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adagrad import adagrad
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+_EACH: dict[str, Callable[..., Any]] = {
+    "norm": torch.linalg.vector_norm,
+    "maximum": Tensor.clamp_min,
+    "maximum_": Tensor.clamp_min_,
+    "minimum": Tensor.clamp_max,
+    "minimum_": Tensor.clamp_max_,
+    "pow": lambda base, exponent: base**exponent,
+    "addcmul": lambda x, a, b, value=1: x.addcmul(a, b, value=value),
+    "addcmul_": lambda x, a, b, value=1: x.addcmul_(a, b, value=value),
+    "addcdiv": lambda x, a, b, value=1: x.addcdiv(a, b, value=value),
+    "addcdiv_": lambda x, a, b, value=1: x.addcdiv_(a, b, value=value),
+}
+_KEYWORDS = {"scalars": "value", "weights": "weight"}
+
+
+def _foreach(name: str, *args: Any, **kwargs: Any) -> Any:
+    fn = _EACH.get(name) or getattr(Tensor, name)
+    if name.startswith("addc") and len(args) == 4 and isinstance(args[3], Tensor):
+        args = (*args[:3], args[3].tolist())
+    count = len(next(arg for arg in args if isinstance(arg, list | tuple)))
+
+    def pick(arg: Any, i: int) -> Any:
+        return arg[i] if isinstance(arg, list | tuple) else arg
+
+    results = tuple(
+        fn(
+            *(pick(a, i) for a in args),
+            **{_KEYWORDS.get(k, k): pick(v, i) for k, v in kwargs.items()},
+        )
+        for i in range(count)
+    )
+    return args[0] if name.endswith("_") else results
+
+
+def _unscaled(options: dict[str, Any]) -> dict[str, Any]:
+    """GradScaler's arguments stay, so that the loop forms reject them."""
+    return {"foreach": False, "fused": False, **options}
+
+
+def _uncounted(steps: list[Tensor]) -> list[Tensor]:
+    """A fused op is called after the step was counted, and the loop forms count it themselves."""
+    return [step - 1 for step in steps]
+
+
+def _fused_adam(decoupled: bool) -> Callable[..., None]:
+    def update(*lists: list[Tensor], **options: Any) -> None:
+        *tensors, steps = lists
+        adam(*tensors, _uncounted(steps), decoupled_weight_decay=decoupled, **_unscaled(options))  # type: ignore[call-arg, misc]
+
+    return update
+
+
+def _fused_adagrad(*lists: list[Tensor], **options: Any) -> None:
+    *tensors, steps = lists
+    adagrad(*tensors, _uncounted(steps), **_unscaled(options))  # type: ignore[call-arg, misc]
+
+
+def _fused_sgd(
+    params: list[Tensor], grads: list[Tensor], buffers: Any, is_first_step: bool, **options: Any
+) -> None:
+    current: list[Any] = [None] * len(params) if is_first_step or not buffers else list(buffers)
+    sgd(params, grads, current, **_unscaled(options))
+    if is_first_step:
+        for buffer, first in zip(buffers, current, strict=False):
+            buffer.copy_(first)
+
+
+_FUSED: dict[str, Callable[..., None]] = {
+    "_fused_adam_": _fused_adam(decoupled=False),
+    "_fused_adamw_": _fused_adam(decoupled=True),
+    "_fused_adagrad_": _fused_adagrad,
+    "_fused_sgd_": _fused_sgd,
+}
+
+
+def decomposition(name: str) -> Callable[..., Any] | None:
+    """What to call in place of the torch function of that name."""
+    each = name.removeprefix("_foreach_")
+    if each != name and (each in _EACH or hasattr(Tensor, each)):
+        return lambda *args, **kwargs: _foreach(each, *args, **kwargs)
+    return _FUSED.get(name)

@@ -1,0 +1,187 @@
+"""Watches the Python functions that run during a trace: their globals, builtins and C calls."""
+
+from __future__ import annotations
+
+import _random
+import contextlib
+import dis
+import functools
+import inspect
+import io
+import math
+import os
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from spmd.capture.origins import OURS, STDLIB, TORCH, Origins
+from spmd.capture.standins import LAZY_BUILTINS, lazy_math
+
+DRAW_OUTSIDE = "Draw outside the step and pass the result in, or use torch.rand and torch.where."
+_OUTSIDE = "Do that outside the step, which can return the values or take them as arguments."
+_ABSENT = object()
+_CLOCKS = {
+    getattr(time, name + unit)
+    for name in ("time", "perf_counter", "monotonic", "process_time")
+    for unit in ("", "_ns")
+}
+_FILE_CALLS = {open, os.write, os.system, os.mkdir, os.remove, os.rename, os.replace, time.sleep}
+# What these do on the side is no effect of the step.
+_BYSTANDERS = tuple(STDLIB + name for name in ("logging", "warnings", "_py_warnings", "linecache"))
+# The parts of torch whose Python maths handles hyperparameters.
+_HYPERPARAMETER_CODE = (TORCH + "optim", os.path.join(TORCH, "nn", "utils", "clip_grad"))
+_SAVE = inspect.unwrap(torch.save).__code__
+
+
+class unwatched:
+    """Pauses the watch, for spmd's own work."""
+
+    def __enter__(self) -> None:
+        self._watch = sys.getprofile()
+        if isinstance(self._watch, Frames):
+            sys.setprofile(None)
+
+    def __exit__(self, *error: object) -> None:
+        if isinstance(self._watch, Frames):
+            sys.setprofile(self._watch)
+
+
+def global_names(code: CodeType) -> tuple[set[str], set[str]]:
+    """The globals that the code uses, and those of them that it only ever calls."""
+    instructions = list(dis.get_instructions(code))
+    used, passed = set(), set()
+    for i, instruction in enumerate(instructions):
+        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            used.add(instruction.argval)
+            if instruction.opname != "LOAD_GLOBAL" or not _is_called(instructions, i):
+                passed.add(instruction.argval)
+    return used, used - passed
+
+
+def _is_called(instructions: list[dis.Instruction], load: int) -> bool:
+    if sys.version_info >= (3, 11):
+        return bool((instructions[load].arg or 0) & 1)
+    depth = 0
+    for instruction in instructions[load + 1 :]:
+        if instruction.opname == "CALL_FUNCTION" and instruction.arg == depth:
+            return True
+        depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if depth < 0:
+            break
+    return False
+
+
+class Frames:
+    """A profile function. Builtins are shadowed in a function's globals only while it runs."""
+
+    def __init__(
+        self,
+        origins: Origins,
+        enter: Callable[[FrameType, Iterable[str]], None],
+        builtins: dict[str, Callable[..., Any]],
+    ) -> None:
+        self._origins = origins
+        self._enter = enter
+        self._shadows = LAZY_BUILTINS | builtins
+        self._plan = functools.cache(self._make_plan)
+        self._entered: set[CodeType] = set()
+        self._undo: dict[FrameType, dict[str, Any]] = {}
+        self._importing: FrameType | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        previous: Any = sys.getprofile()
+        sys.setprofile(self)
+        try:
+            yield
+        finally:
+            sys.setprofile(previous if callable(previous) else None)
+            if hasattr(previous, "enable"):  # cProfile, which installs itself from C
+                previous.enable()
+            for frame in reversed(list(self._undo)):
+                self._leave(frame)
+
+    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+        if self._importing is not None:
+            if event == "return" and frame is self._importing:
+                self._importing = None
+        elif event == "call":
+            plan = self._plan(frame.f_code)
+            if plan is not None:
+                self._start(frame, *plan)
+        elif event == "return":
+            if frame in self._undo:
+                self._leave(frame)
+        elif event == "c_call":
+            self._check(frame, arg)
+
+    def _make_plan(self, code: CodeType) -> tuple[set[str], set[str]] | None:
+        name = code.co_filename
+        if name.startswith("<frozen importlib") or code is _SAVE:
+            return set(), set()
+        is_library = name.startswith((OURS, TORCH, "<frozen")) or (
+            name.startswith(STDLIB) and "site-packages" not in name
+        )
+        if is_library and not name.startswith(_HYPERPARAMETER_CODE):
+            return None
+        return global_names(code)
+
+    def _start(self, frame: FrameType, used: set[str], only_called: set[str]) -> None:
+        code, names = frame.f_code, frame.f_globals
+        if code.co_filename.startswith("<frozen importlib"):
+            self._importing = frame
+        elif code is _SAVE:
+            self._origins.refuse("saves a file", _OUTSIDE)
+        elif code not in self._entered and self._origins.is_users(code.co_filename):
+            self._entered.add(code)
+            self._enter(frame, used)
+        undo: dict[str, Any] = {}
+        for name in used:
+            now = wanted = names.get(name, _ABSENT)
+            if now is math:
+                wanted = lazy_math()
+            elif name in self._shadows and (now is _ABSENT or now is self._shadows[name]):
+                is_type = name in ("float", "int") and name not in only_called
+                wanted = _ABSENT if is_type else self._shadows[name]
+            if wanted is not now:
+                undo[name] = now
+                _put(names, name, wanted)
+        if undo:
+            self._undo[frame] = undo
+
+    def _leave(self, frame: FrameType) -> None:
+        for name, value in self._undo.pop(frame).items():
+            _put(frame.f_globals, name, value)
+
+    def _check(self, frame: FrameType, fn: Any) -> None:
+        owner = getattr(fn, "__self__", None)
+        kind = type(owner)
+        if issubclass(kind, _random.Random) or fn is os.urandom:
+            problem = "draws Python random numbers", DRAW_OUTSIDE
+        elif kind is type(time) and fn in _CLOCKS:
+            problem = "reads the clock", _OUTSIDE
+        elif (kind is type(time) and fn in _FILE_CALLS) or (
+            issubclass(kind, io.TextIOWrapper | io.BufferedWriter | io.FileIO | socket.socket)
+            and fn.__name__.startswith(("write", "read", "send", "recv"))
+        ):
+            problem = f"calls {fn.__qualname__}", _OUTSIDE
+        else:
+            return
+        caller: FrameType | None = frame
+        while caller is not None and not self._origins.is_users(caller.f_code.co_filename):
+            if caller.f_code.co_filename.startswith((OURS, TORCH, *_BYSTANDERS)):
+                return
+            caller = caller.f_back
+        self._origins.refuse(f"{problem[0]}, which a compiled step would do only once", problem[1])
+
+
+def _put(names: dict[str, Any], name: str, value: Any) -> None:
+    if value is _ABSENT:
+        names.pop(name, None)
+    else:
+        names[name] = value

@@ -1,0 +1,199 @@
+"""The function mode: what has to be seen above autograd, or before torch parses its arguments."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+
+from spmd._torch import tracing
+from spmd._torch.distributed import functional
+from spmd.capture.arithmetic import Arithmetic
+from spmd.capture.builder import Known, ancestors, is_random
+from spmd.capture.decompositions import decomposition
+from spmd.capture.gradients import Gradients
+from spmd.capture.origins import OURS, READS_A_VALUE, USE_WHERE, Origins
+from spmd.capture.recorder import Recorder
+from spmd.capture.scalars import Scalar, Tape, pinned
+from spmd.capture.standins import Untouchable
+
+# The vendors' kernels for these keep workspaces that only autograd can pass to the backward op.
+_NATIVE_ONLY = {"lstm", "gru", "rnn_tanh", "rnn_relu", "batch_norm", "instance_norm"}
+_REDUCTIONS = {"SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min", "PRODUCT": "product"}
+
+
+class Functions(TorchFunctionMode):
+    def __init__(
+        self,
+        recorder: Recorder,
+        tape: Tape,
+        origins: Origins,
+        gradients: Gradients,
+        stray: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        self._recorder = recorder
+        self._tape = tape
+        self._origins = origins
+        self._stray = stray
+        self._arithmetic = Arithmetic(recorder, tape.pin)
+        self._handlers: dict[Any, Callable[..., Any]] = {
+            Tensor.grad.__get__: gradients.get,  # type: ignore[union-attr]
+            Tensor.grad.__set__: gradients.set,  # type: ignore[union-attr]
+            Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
+            Tensor.item: self._item,
+            Tensor.tolist: self._tolist,
+            Tensor.__bool__: self._bool,
+            Tensor.is_nonzero: self._bool,
+            Tensor.__float__: lambda t: float(self._item(t)),
+            Tensor.__int__: lambda t: int(self._item(t)),
+            Tensor.__index__: lambda t: operator.index(self._item(t)),
+            Tensor.__repr__: lambda t, **_: tape.text(t, repr),
+            Tensor.__format__: lambda t, spec: tape.text(t, lambda value: format(value, spec)),
+            dist.all_reduce: self._all_reduce,
+            **dict.fromkeys((Tensor.numpy, Tensor.__array__), self._refuse_read),
+            **dict.fromkeys((torch.equal, Tensor.equal), self._refuse_read),
+            **dict.fromkeys((torch.allclose, Tensor.allclose), self._refuse_read),
+        }
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        found: set[type] = set()
+        self._scan(args, found)
+        self._scan(kwargs.values(), found)
+        if Tensor in found:
+            args, kwargs = tracing.tree_map(self._faked, (args, kwargs))
+        handler = self._handlers.get(fn)
+        if handler is not None:
+            return handler(*args, **kwargs)
+        name = getattr(fn, "__name__", "")
+        if name.startswith("_f") and (decomposed := decomposition(name)):
+            with self:
+                return decomposed(*args, **kwargs)
+        if Scalar in found:
+            result = self._arithmetic.call(fn, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            args, kwargs = self._constant(args), self._constant(kwargs)
+        with _native_kernels() if name in _NATIVE_ONLY else contextlib.nullcontext():
+            return fn(*args, **kwargs)
+
+    def _scan(self, values: Any, found: set[type]) -> None:
+        for value in values:
+            kind = type(value)
+            if kind is Scalar:
+                found.add(Scalar)
+            elif issubclass(kind, Untouchable):
+                value.touched()
+            elif kind is list or kind is tuple:
+                self._scan(value, found)
+            elif kind is slice:
+                self._scan((value.start, value.stop, value.step), found)
+            elif kind is not tracing.FakeTensor and isinstance(value, Tensor):
+                found.add(Tensor)
+
+    def _faked(self, value: Any) -> Any:
+        is_real = isinstance(value, Tensor) and not isinstance(value, tracing.FakeTensor)
+        return self._stray(value) if is_real else value
+
+    def _constant(self, value: Any) -> Any:
+        """Pins the Scalars, but for whole numbers read from tensors, which become symbolic sizes."""
+        kind = type(value)
+        if kind is Scalar and value.expr.measured and type(value.expr.value) is int:
+            return self._arithmetic.tensor(value.expr, torch.int64, torch.device("cpu")).item()
+        if kind is list or kind is tuple:
+            return kind(map(self._constant, value))
+        if kind is dict:
+            return {key: self._constant(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*self._constant((value.start, value.stop, value.step)))
+        return pinned(value)
+
+    def _refuse_read(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._origins.refuse(READS_A_VALUE, USE_WHERE)
+
+    def _elements(self, tensor: Tensor) -> list[Any]:
+        with self._recorder.editing():
+            value = self._recorder.value(tensor)
+        if isinstance(value, Known):
+            return [self._tape.wrap(value.number)]
+        constant = self._evaluated(value)
+        if constant is not None:
+            return constant
+        elements = self._tape.measure(tensor.detach().clone())
+        picks = (self._tape.apply(operator.getitem, elements, i) for i in range(tensor.numel()))
+        return list(map(self._tape.wrap, picks))
+
+    def _evaluated(self, node: fx.Node) -> list[Any] | None:
+        """The elements of a tensor that is computed from constants alone."""
+        values: dict[fx.Node, Any] = dict(self._recorder.constants)
+        needed = []
+        for each in ancestors(node, lambda n: n in values):
+            is_pure = each.op == "call_function" and each not in self._recorder.effects
+            if not is_pure or is_random(each.target, each.args, each.kwargs):
+                return None
+            needed.append(each)
+        with tracing.real_tensors():
+            for each in sorted(needed):
+                args, kwargs = fx.map_arg((each.args, each.kwargs), values.__getitem__)
+                values[each] = each.target(*args, **kwargs)  # type: ignore[operator]
+            return values[node].flatten().tolist()
+
+    def _item(self, tensor: Tensor) -> Any:
+        if tensor.numel() != 1:
+            raise RuntimeError(f"a tensor with {tensor.numel()} elements has no single value")
+        return self._elements(tensor)[0]
+
+    def _tolist(self, tensor: Tensor) -> Any:
+        elements = iter(self._elements(tensor))
+
+        def nest(shape: tuple[int, ...]) -> Any:
+            return [nest(shape[1:]) for _ in range(shape[0])] if shape else next(elements)
+
+        return nest(tuple(tensor.shape))
+
+    def _bool(self, tensor: Tensor) -> bool:
+        caller = sys._getframe()
+        while caller.f_back and caller.f_code.co_filename.startswith(OURS):
+            caller = caller.f_back
+        return False if caller.f_code in tracing.SHORTCUTS else bool(self._item(tensor))
+
+    def _set_data(self, tensor: Tensor, data: Tensor) -> None:
+        if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
+            self._origins.refuse(
+                "gives a tensor's .data another shape, dtype or device", "Do that between calls."
+            )
+        self._recorder.rebind(tensor, data)
+
+    def _all_reduce(
+        self, tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
+    ) -> None:
+        kinds = [name for key, name in _REDUCTIONS.items() if op == getattr(dist.ReduceOp, key)]
+        if async_op or not kinds:
+            self._origins.refuse(
+                "calls all_reduce with async_op=True or a bitwise reduction",
+                "Use a plain all_reduce of a sum, average, product, minimum or maximum.",
+            )
+        data = tensor.detach()
+        name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
+        data.copy_(functional.wait_tensor(functional.all_reduce(data, kinds[0], name)))
+
+
+@contextlib.contextmanager
+def _native_kernels() -> Iterator[None]:
+    backends: list[Any] = [torch.backends.mkldnn, torch.backends.cudnn]
+    enabled = [backend.enabled for backend in backends]
+    try:
+        for backend in backends:
+            backend.enabled = False
+        yield
+    finally:
+        for backend, was in zip(backends, enabled, strict=True):
+            backend.enabled = was

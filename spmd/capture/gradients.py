@@ -1,0 +1,68 @@
+"""Marks where the step first reads each new `.grad`, which is where ranks must reduce it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, fx
+
+from spmd import ir
+from spmd._torch import tracing
+from spmd.capture.builder import ancestors
+from spmd.capture.origins import Origins
+from spmd.capture.recorder import Recorder
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder, origins: Origins) -> None:
+        self.markers: dict[fx.Node, Tensor] = {}  # each with the tensor that owns the gradient
+        self._recorder = recorder
+        self._origins = origins
+        self._owners: dict[int, Tensor] = {}
+        self._unreduced: set[int] = set()
+
+    def follow(self, owner: Tensor) -> None:
+        """Starts on a tensor that all ranks share. It may come with a gradient of its own."""
+        self._owners[id(owner)] = owner
+        self._unreduced.add(id(owner))
+
+    def is_unreduced(self, owner: Tensor) -> bool:
+        return id(owner) in self._unreduced
+
+    def _states(self) -> dict[int, Any]:
+        with tracing.no_function_modes():
+            grads = {key: owner.grad for key, owner in self._owners.items()}
+        views = {key: self._recorder.view(g) for key, g in grads.items() if g is not None}
+        return {key: (view, view.memory.version) for key, view in views.items()}
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        before = self._states()
+        self._origins.backward_depth += 1
+        try:
+            yield
+        finally:
+            self._origins.backward_depth -= 1
+        self._unreduced.update(k for k, state in self._states().items() if before.get(k) != state)
+
+    def get(self, owner: Tensor) -> Tensor | None:
+        grad = owner.grad
+        if grad is not None and self.is_unreduced(owner) and not self._origins.backward_depth:
+            self._unreduced.remove(id(owner))
+            with self._recorder.editing() as builder:
+                marker = builder.mark(ir.read_grad, self._recorder.value(grad))
+                marker.meta["origin"] = ir.Origin("update", "", builder.origin.source)
+                self.markers[marker] = owner
+                self._recorder.write(grad, marker)
+        return grad
+
+    def set(self, owner: Tensor, grad: Tensor | None) -> None:
+        if grad is not None and grad is not owner.grad and id(owner) in self._owners:
+            with self._recorder.editing() as builder:
+                value = builder.node(self._recorder.value(grad))
+            sources = ancestors(value, lambda node: node.target is ir.read_grad)
+            if any(n.meta.get("origin") and n.meta["origin"].phase == "backward" for n in sources):
+                self._unreduced.add(id(owner))
+        owner.grad = grad

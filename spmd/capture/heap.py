@@ -1,0 +1,602 @@
+"""Follows the step through the user's objects.
+
+Whatever the step reaches is recorded as a read, and replaced by a stand-in: a fake for a tensor, a
+`Scalar` for a number that changes. Containers are opened whole. Other objects are opened one
+attribute at a time, as the step reads them, so that nothing else about them is guarded.
+"""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import enum
+import functools
+import logging
+import os
+import random
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from spmd import sharded
+from spmd._torch import tracing
+from spmd.capture import holders, reads
+from spmd.capture.frames import DRAW_OUTSIDE, unwatched
+from spmd.capture.holders import Change, Container, DictSlots, Slots
+from spmd.capture.inputs import Inputs, Where
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import Origins, Retrace
+from spmd.capture.patches import patched
+from spmd.capture.reads import MISSING, Read
+from spmd.capture.scalars import Tape
+from spmd.capture.standins import LAZY_MATH, Log, Untouchable
+from spmd.ir import Role
+
+Found = tuple[Read, Any]  # the read, and what the step gets
+
+_CONSTANTS = (
+    *(type(None), bool, complex, range, slice, type(...), np.generic, np.dtype, os.PathLike),
+    *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
+)
+_OPAQUE = (
+    *(enum.Enum, logging.Logger, types.CodeType, random.Random),
+    *(torch.distributed.DeviceMesh, torch.distributed.ProcessGroup),
+)
+_NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
+_LONG_LIST = 1000  # longer ones are opened only if the step looks inside
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_READ_BY_NAME = ("torch.nn.modules.module", "torch.optim.optimizer", "spmd.capture")
+
+
+# Objects that cannot take stand-ins, but lead to others that can.
+_PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
+    types.MethodType: lambda method: (method.__func__, method.__self__),
+    functools.partial: lambda fn: (fn.func, fn.args, fn.keywords),
+    staticmethod: lambda method: (method.__func__,),
+    classmethod: lambda method: (method.__func__,),
+    property: lambda field: (field.fget, field.fset),
+    types.MappingProxyType: lambda mapping: (*mapping, *mapping.values()),
+}
+
+
+class Heap:
+    def __init__(
+        self,
+        inputs: Inputs,
+        tape: Tape,
+        origins: Origins,
+        lessons: Lessons,
+        prepare: Callable[[Any, str], None],
+    ) -> None:
+        self.roots: list[Read] = []  # found other than through the arguments
+        self.known: dict[int, Found] = {}  # by the ids of both the objects and their stand-ins
+        self.sealed: set[str] = set()
+        self.modules: dict[str, Read] = {}  # those inside no other
+        self.optimizers: list[Read] = []
+        self.module_paths: dict[int, str] = {}
+        self.tensor_attributes: dict[tuple[int, str], Any] = {}
+        self._inputs = inputs
+        self._tape = tape
+        self._origins = origins
+        self._lessons = lessons
+        self._prepare = prepare  # sees each outermost module and each optimizer before it is opened
+        self._holders: list[Slots | Container] = []
+        self._logs: list[tuple[Read, Log, Where]] = []
+        self._arrays: list[tuple[Read, Any]] = []
+        self._watched: dict[int, tuple[Slots, set[str]]] = {}
+        self._python_modules: list[dict[str, Any]] = []
+        self._names: set[str] = set()
+        self._keep: list[Any] = []  # so that no id in `known` is used again
+        self._patches = contextlib.ExitStack()
+        self._hooked: set[type] = set()
+        self._thread: int | None = threading.get_ident()  # None while the heap itself is reading
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        thread, self._thread = self._thread, None
+        try:
+            with unwatched(), tracing.real_tensors():
+                yield
+        finally:
+            self._thread = thread
+
+    def root(self, value: Any, where: Where) -> Any:
+        with self.reading():
+            read, standin = self.find(value, where)
+        self.roots.append(read)
+        return standin
+
+    def arguments(self, values: dict[str, Any]) -> Read:
+        """Puts stand-ins in the dict, which is the trace's own."""
+        read = reads.Entries("", values, volatile=True)
+        read.keys = list(values)
+        for name, value in values.items():
+            where = Where(name, volatile=True, live=isinstance(value, float))
+            values[name] = self._child(read, value, where)
+        return read
+
+    def stray(self, tensor: Tensor) -> Tensor:
+        """The fake for a real tensor that reached an op by a way that is not followed."""
+        found = self.known.get(id(tensor))
+        return found[1] if found else self.root(tensor, Where(f"tensor{len(self.roots)}"))
+
+    def find(self, value: Any, where: Where) -> Found:
+        path = where.path
+        if value is MISSING or isinstance(value, _OPAQUE):
+            return reads.Identical(path, value), value
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return self._number(value, where)
+        if isinstance(value, _CONSTANTS):
+            return reads.Equal(path, value), value
+        if isinstance(value, str | bytes):
+            return self._sealed(value, where, hash(value)) or (reads.Equal(path, value), value)
+        if isinstance(value, Tensor):
+            value = sharded.current(value)
+        if id(value) in self.known:
+            first, standin = self.known[id(value)]
+            if isinstance(value, Tensor):
+                self._inputs.found_again(standin, where)
+            return reads.Alias(path, value, first), standin
+        return self._open(value, where)
+
+    def _open(self, value: Any, where: Where) -> Found:
+        if isinstance(value, Tensor):
+            return self._tensor(value, where)
+        if isinstance(value, dict):
+            return self._dict(value, where)
+        if isinstance(value, tuple | frozenset):
+            return self._tuple(value, where)
+        if isinstance(value, list | set | deque):
+            return self._container(value, where)
+        if isinstance(value, np.ndarray | bytearray | array.array):
+            return self._array(value, where)
+        where = Where(where.path, volatile=where.volatile, in_module=where.in_module)
+        if isinstance(value, type):
+            return self._class(value, where)
+        if isinstance(value, types.ModuleType):
+            return self._python_module(value, where)
+        if reads.is_ours(value) or hasattr(type(value), "__torch_dispatch__"):
+            return self._know(Read(where.path, value), value)
+        if isinstance(value, types.FunctionType):
+            return self._function(value, where)
+        if isinstance(value, types.CellType):
+            return self._fields(value, where, ["cell_contents"])
+        if isinstance(value, weakref.ref):
+            return self._weak(value, where)
+        if type(value) in _PARTS:
+            return self._parts(value, where, _PARTS[type(value)]), value
+        if hasattr(type(value), "cache_info"):  # a cache would keep fakes, and hide reads
+            read = self._parts(value, where, lambda cached: (cached.__wrapped__,))
+            return self._know(read, value.__wrapped__)
+        if isinstance(value, Iterator):
+            return self._forbidden(
+                value, where, f"uses the iterator or file {where.path}", _ITERATE_OUTSIDE
+            )
+        if isinstance(
+            getattr(value, "__self__", None) if callable(value) else None, np.random.RandomState
+        ) or isinstance(value, _NUMPY_GENERATORS):
+            return self._forbidden(value, where, "draws NumPy random numbers", DRAW_OUTSIDE)
+        if isinstance(value, types.BuiltinFunctionType):
+            return self._builtin(value, where)
+        return self._object(value, where)
+
+    def _know(self, read: Read, standin: Any) -> Found:
+        self._keep.append(read.value)
+        self.known[id(read.value)] = self.known[id(standin)] = read, standin
+        return read, standin
+
+    def _child(self, parent: Read, value: Any, where: Where) -> Any:
+        read, standin = self.find(value, where)
+        parent.adopt(read)
+        return standin
+
+    def _number(self, value: int | float, where: Where) -> Found:
+        is_state = where.role is Role.OPTIMIZER
+        expected = is_state or (where.live and isinstance(value, float))
+        if not (self._lessons.changes(where.path, value) or expected):
+            return reads.Equal(where.path, value), value
+        read = Read(where.path, value)
+        is_shared = is_state or (where.live and not where.volatile)
+        return read, self._tape.wrap(self._inputs.number(read, value, where, is_shared))
+
+    def _sealed(self, value: Any, where: Where, summary: Any, large: bool = False) -> Found | None:
+        """A stand-in for a value that changes, in the hope that the step only carries it."""
+        path = where.path
+        if not (self._lessons.changes(path, summary) or large) or path in self._lessons.needed:
+            return None
+
+        def touched() -> NoReturn:
+            self._lessons.needed.add(path)
+            self._origins.stop(Retrace())
+
+        self.sealed.add(path)
+        read = Read(path, value)
+        if not isinstance(value, list | deque):
+            standin = Untouchable(type(value), touched)
+            self.known[id(standin)] = read, standin
+            return read, standin
+        log = Log(type(value), touched)
+        self._logs.append((read, log, where))
+        return self._know(read, log)
+
+    def _forbidden(self, value: Any, where: Where, what: str, fix: str) -> Found:
+        standin = Untouchable(type(value), lambda: self._origins.refuse(what, fix))
+        return self._know(Read(where.path, value), standin)
+
+    def _tensor(self, real: Tensor, where: Where) -> Found:
+        read = reads.TensorRead(where.path, real, where.volatile, self._inputs.is_batch(real))
+        fake = self._inputs.add(real, read, where)
+        self._know(read, fake)
+        if not read.has_fields:
+            return read, fake
+        grad, *hooks, attributes = read.fields(real)
+        role = Role.ARGUMENT if read.is_batch else Role.GRADIENT
+        fake.grad = self._child(
+            read, grad, Where(f"{where.path}.grad", role, read.volatile, owner=fake)
+        )
+        for (name, register), found in zip(tracing.TENSOR_HOOKS.items(), hooks, strict=True):
+            for hook in (self._child(read, found, Where(f"{where.path}.{name}")) or {}).values():
+                if fake.requires_grad:
+                    getattr(fake, register)(hook)
+        own = reads.TensorAttributes(f"{where.path}.__dict__", attributes)
+        read.adopt(own)
+        for name in own.names:
+            standin = self._child(own, attributes[name], Where(f"{where.path}.{name}"))
+            vars(fake)[name] = self.tensor_attributes[id(fake), name] = standin
+        return read, fake
+
+    def _dict(self, mapping: dict[Any, Any], where: Where, style: str = "[{!r}]") -> Found:
+        read = reads.Entries(where.path, mapping, where.volatile)
+        self._know(read, mapping)
+        slots = self._hold(DictSlots(read, where))
+        keys, values = list(slots.before), list(slots.before.values())
+        if all(isinstance(key, (str, int, float, *_CONSTANTS)) for key in keys):
+            read.keys = keys
+            for key, value in slots.before.items():
+                below = where.at(style.format(key), group=where.group and (where.group, key))
+                if key == "params" and where.live and not where.volatile:
+                    below = replace(below, role=Role.PARAMETER, live=False)
+                slots.substitute(key, self._child(read, value, below))
+        else:
+            role = Role.PARAMETER if where.role is Role.OPTIMIZER else Role.TENSOR
+            keys = [
+                self._child(read, key, Where(f"{where.path}.keys[{i}]", role))
+                for i, key in enumerate(keys)
+            ]
+            for i, key in enumerate(keys):
+                owner = key if isinstance(key, Tensor) else where.owner
+                values[i] = self._child(read, values[i], where.at(f"[{i}]", owner=owner))
+            slots.rekey(dict(zip(keys, values, strict=True)))
+        if type(mapping).__module__ not in ("builtins", "collections"):
+            self._child(read, getattr(mapping, "__dict__", None), where.at(".__dict__"))
+        return read, mapping
+
+    def _items(self, read: Read, where: Where) -> list[Any]:
+        return [
+            self._child(read, item, where.at(f"[{i}]", group=where.group and (where.group, i)))
+            for i, item in enumerate(list(read.value))
+        ]
+
+    def _tuple(self, value: Any, where: Where) -> Found:
+        read = reads.Items(where.path, value, where.volatile)
+        items = self._items(read, where)
+        if all(new is old for new, old in zip(items, value, strict=True)):
+            return read, value
+        kind: Any = tuple if isinstance(value, tuple) else frozenset
+        standin = kind.__new__(type(value), items)
+        self.known[id(standin)] = read, standin
+        return read, standin
+
+    def _container(self, value: Any, where: Where) -> Found:
+        if where.role is Role.TENSOR and not (where.live and not where.volatile):
+            sealed = self._sealed(value, where, len(value), large=len(value) > _LONG_LIST)
+            if sealed:
+                return sealed
+        read = reads.Items(where.path, value, where.volatile)
+        self._know(read, value)
+        self._hold(Container(read, where, self._items(read, where)))
+        return read, value
+
+    def _array(self, value: Any, where: Where) -> Found:
+        read = reads.Bytes(where.path, value, where.volatile)
+        sealed = self._sealed(value, where, hash(read.content))
+        if sealed:
+            return sealed
+        # The step gets a copy, so that a write to it can be refused and leave no mark.
+        standin = value.copy() if isinstance(value, np.ndarray) else value[:]
+        self._arrays.append((read, standin))
+        return self._know(read, standin)
+
+    def _parts(self, value: Any, where: Where, parts: Callable[[Any], Any]) -> Read:
+        read = reads.Fields(where.path, value, parts, isinstance(value, types.MappingProxyType))
+        for i, part in enumerate(parts(value)):
+            self._child(read, part, Where(f"{where.path}.<{i}>"))
+        return read
+
+    def _weak(self, ref: weakref.ref[Any], where: Where) -> Found:
+        read = reads.Fields(where.path, ref, lambda ref: (ref(),), mutable=False)
+        target = self._child(read, ref(), where.at("()"))
+        return self._know(read, weakref.ref(target) if isinstance(target, Tensor) else ref)
+
+    def _builtin(self, fn: Any, where: Where) -> Found:
+        if not isinstance(fn.__self__, list | dict | set | deque):
+            return reads.Equal(where.path, fn), LAZY_MATH.get(fn, fn)
+        read = reads.Fields(where.path, fn, lambda fn: (fn.__name__, fn.__self__), mutable=False)
+        read.adopt(reads.Equal(where.path, fn.__name__))
+        owner = self._child(read, fn.__self__, where.at(".__self__"))
+        return self._know(read, getattr(owner, fn.__name__))
+
+    def _function(self, fn: types.FunctionType, where: Where) -> Found:
+        """Its globals are read when it is called."""
+        is_users = self._origins.is_users(fn.__code__.co_filename)
+        names = ["__defaults__", "__kwdefaults__"] if is_users else []
+
+        def parts(fn: Any) -> list[Any]:
+            own = [*(getattr(fn, name) for name in names), vars(fn)] if is_users else []
+            return [fn.__code__, *(fn.__closure__ or ()), *own]
+
+        read = reads.Fields(where.path, fn, parts, mutable=False)
+        self._know(read, fn)
+        self._child(read, fn.__code__, where)
+        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
+            self._child(read, cell, Where(f"{where.path}.{name}" if where.path else name))
+        if is_users:
+            slots = self._hold_fields(read, where, lambda: names)
+            for name in names:
+                slots.substitute(
+                    name, self._child(read, getattr(fn, name), Where(f"{where.path}.{name}"))
+                )
+            self._child(read, vars(fn), Where(f"{where.path}.__dict__"))
+        return read, fn
+
+    def _hold(self, holder: Any) -> Any:
+        self._holders.append(holder)
+        return holder
+
+    def _hold_fields(self, read: Read, where: Where, names: Callable[[], Iterable[str]]) -> Slots:
+        target = read.value
+
+        def content() -> dict[str, Any]:
+            fields = {name: holders.field_of(target, name) for name in names()}
+            return {name: value for name, value in fields.items() if value is not MISSING}
+
+        return self._hold(Slots(read, where, content, holders.store_field))
+
+    def _fields(self, value: Any, where: Where, names: list[str]) -> Found:
+        """A cell, a class or an object with `__slots__`."""
+        is_class, is_cell = isinstance(value, type), isinstance(value, types.CellType)
+
+        def parts(target: Any) -> list[Any] | None:
+            if is_class and target is not value:
+                return None
+            return [holders.field_of(target, name) for name in names]
+
+        read = reads.Fields(where.path, value, parts, mutable=True)  # type: ignore[arg-type]
+        read.volatile = where.volatile and not is_class
+        read.names = names
+        self._know(read, value)
+        slots = self._hold_fields(
+            read, where, lambda: holders.class_names(value) if is_class else names
+        )
+        for name in names:
+            below = Where(where.path if is_cell else f"{where.path}.{name}", volatile=read.volatile)
+            slots.substitute(name, self._child(read, slots.before.get(name, MISSING), below))
+        return read, value
+
+    def _is_users_class(self, cls: type) -> bool:
+        module = sys.modules.get(cls.__module__)
+        is_mutable = cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE
+        if not is_mutable or issubclass(cls, enum.Enum | tuple):
+            return False
+        filename = getattr(module, "__file__", None)
+        if filename is None:  # typed at a prompt, or built into Python
+            return cls.__module__ not in sys.builtin_module_names and "." not in cls.__module__
+        return self._origins.is_users(filename)
+
+    def _class(self, cls: type, where: Where) -> Found:
+        self._follow_classes(cls.__mro__)
+        return reads.Identical(where.path, cls), cls
+
+    def _follow_classes(self, classes: Iterable[type]) -> None:
+        for cls in classes:
+            if id(cls) not in self.known and self._is_users_class(cls):
+                self.roots.append(
+                    self._fields(cls, Where(cls.__qualname__), holders.class_names(cls))[0]
+                )
+
+    def _python_module(self, module: types.ModuleType, where: Where) -> Found:
+        filename = getattr(module, "__file__", None)
+        is_new = all(vars(module) is not names for names in self._python_modules)
+        if filename and self._origins.is_users(filename) and is_new:
+            self._python_modules.append(vars(module))
+            self._read_globals(vars(module), self._names & vars(module).keys())
+        return reads.Identical(where.path, module), module
+
+    def enter(self, frame: types.FrameType, loaded: Iterable[str]) -> None:
+        """A function of the user's starts: reads the globals, and modules' names, that it may use."""
+        with self.reading():
+            new = set(frame.f_code.co_names) - self._names
+            self._names |= new
+            self._read_globals(frame.f_globals, loaded)
+            for names in self._python_modules:
+                self._read_globals(names, new & names.keys())
+
+    def _read_globals(self, names: dict[str, Any], wanted: Iterable[str]) -> None:
+        if id(names) not in self._watched:
+            read, seen = reads.Attributes(str(names.get("__name__")), names), set[str]()
+
+            def content() -> dict[str, Any]:
+                return {name: names[name] for name in seen if name in names}
+
+            slots = self._hold(Slots(read, Where(read.path), content, holders.store_attribute))
+            self._watched[id(names)] = slots, seen
+            self.roots.append(read)
+        slots, seen = self._watched[id(names)]
+        for name in sorted(wanted):
+            if name not in seen:
+                slots.include(name, names.get(name, MISSING))
+                self._read_attribute(slots, seen, name)
+
+    def _object(self, value: Any, where: Where) -> Found:
+        cls = type(value)
+        self._follow_classes(cls.__mro__)
+        slot_names = [
+            name
+            for base in cls.__mro__
+            if "__slots__" in vars(base)
+            for name, member in vars(base).items()
+            if isinstance(member, types.MemberDescriptorType)
+        ]
+        has_dict = cls.__dictoffset__ != 0
+        if slot_names:
+            return self._fields(value, where, slot_names + ["__dict__"] * has_dict)
+        can_hook = cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE
+        if not has_dict or not (can_hook or cls is types.SimpleNamespace):
+            return reads.Identical(where.path, value), value
+        is_outermost = isinstance(value, nn.Module) and not where.in_module
+        if is_outermost or isinstance(value, Optimizer):
+            self._prepare(value, where.path)
+        is_container = where.volatile and not isinstance(value, nn.Module | Optimizer)
+        is_container = is_container and (
+            hasattr(cls, "__getitem__") or hasattr(cls, "__dataclass_fields__")
+        )
+        read = reads.Attributes(where.path, value, is_container)
+        self._know(read, value)
+        content = reads.namespace(value)
+        slots = self._hold(
+            Slots(
+                read,
+                Where(where.path, volatile=is_container),
+                content.copy,
+                holders.store_attribute,
+            )
+        )
+        seen: set[str] = set()
+        self._watched[id(value)] = slots, seen
+        if isinstance(value, nn.Module):
+            self._module(value, slots, seen, is_outermost)
+        elif isinstance(value, Optimizer):
+            self.optimizers.append(read)
+            self._read_attribute(slots, seen, "param_groups", live=True)
+            self._read_attribute(slots, seen, "state", role=Role.OPTIMIZER, group=where.path)
+        # A class's own `__getattribute__` may read any attribute, unseen.
+        is_custom = any(
+            isinstance(hook := vars(base).get("__getattribute__"), types.FunctionType)
+            and not reads.is_ours(hook)
+            for base in cls.__mro__
+        )
+        if is_custom or is_container or not can_hook:
+            self._read_all(slots, seen)
+        if can_hook:
+            self._hook(cls)
+        return read, value
+
+    def _module(self, module: nn.Module, slots: Slots, seen: set[str], is_outermost: bool) -> None:
+        path = slots.read.path
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) or any(
+            base.__name__ in ("FSDPModule", "FullyShardedDataParallel")
+            for base in type(module).__mro__
+        ):
+            self._origins.refuse(
+                f"is given {path}, which is already wrapped in {type(module).__name__}",
+                "Pass the plain model: spmd does that work itself.",
+            )
+        self.module_paths[id(module)] = path
+        if is_outermost:
+            self.modules[path] = slots.read
+        roles = {
+            tracing.PARAMETERS: Role.PARAMETER,
+            tracing.BUFFERS: Role.BUFFER,
+            tracing.MODULES: Role.TENSOR,
+        }
+        for name, role in roles.items():
+            seen.add(name)
+            slots.read.names.append(name)  # type: ignore[attr-defined]
+            members = slots.before[name]
+            if id(members) in self.known:
+                self._child(slots.read, members, Where(path))
+            else:
+                slots.read.adopt(self._dict(members, Where(path, role, in_module=True), ".{}")[0])
+
+    def _read_attribute(self, slots: Slots, seen: set[str], name: str, **hints: Any) -> None:
+        seen.add(name)
+        value = reads.namespace(slots.target).get(name, MISSING)
+        if slots.is_untouched(name, value) and not name.startswith("_spmd_"):
+            where = slots.where.at(f".{name}", **hints)
+            read, standin = self.find(value, where)
+            slots.read.names.append(name)  # type: ignore[attr-defined]
+            slots.read.adopt(read)
+            slots.substitute(name, standin)
+
+    def _read_all(self, slots: Slots, seen: set[str]) -> None:
+        slots.read.all_names = reads.visible(slots.before)  # type: ignore[attr-defined]
+        for name in slots.before:
+            if name not in seen:
+                self._read_attribute(slots, seen, name)
+        seen.add("__dict__")
+
+    def _hook(self, cls: type) -> None:
+        """Makes the class tell of reads and writes of its followed instances."""
+        if cls in self._hooked:
+            return
+        self._hooked.add(cls)
+        get: Any = cls.__getattribute__
+        put: Any = cls.__setattr__
+        watched = self._watched
+
+        def __getattribute__(target: Any, name: str) -> Any:
+            entry = watched.get(id(target))
+            if entry and name not in entry[1] and self._thread == threading.get_ident():
+                if name != "__dict__":
+                    with self.reading():
+                        self._read_attribute(*entry, name)
+                elif not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_BY_NAME):
+                    with self.reading():
+                        self._read_all(*entry)
+            return get(target, name)
+
+        def __setattr__(target: Any, name: str, value: Any) -> None:
+            put(target, name, value)
+            entry = watched.get(id(target))
+            if entry and name in reads.namespace(target):
+                entry[0].assigned.add(name)
+
+        self._patches.enter_context(patched(cls, "__getattribute__", __getattribute__))
+        self._patches.enter_context(patched(cls, "__setattr__", __setattr__))
+
+    def replace_child(self, parent: nn.Module, name: str, child: nn.Module, path: str) -> None:
+        """Traces `child` in place of a submodule. The change is neither guarded nor replayed."""
+        members = reads.namespace(parent)[tracing.MODULES]
+        slots = next(h for h in self._holders if isinstance(h, DictSlots) and h.target is members)
+        slots.substitute(name, self.root(child, Where(path, in_module=True)))
+
+    def changes(self) -> list[Change]:
+        """What the step did to the user's objects."""
+        for read, standin in self._arrays:
+            if read.open(standin) is None:
+                self._origins.refuse(
+                    f"writes to the array {read.path}", "Use a tensor, or write outside the step."
+                )
+        with self.reading():
+            changes = [change for holder in self._holders for change in holder.changes()]
+        logs = [Change(r, holders.store_more, None, log.added, w) for r, log, w in self._logs]
+        return changes + [change for change in logs if change.value]
+
+    def restore(self) -> None:
+        self._thread = None
+        self._patches.close()
+        for holder in reversed(self._holders):
+            holder.restore()
+
+
+_ITERATE_OUTSIDE = "Advance it, or write to it, outside the step."

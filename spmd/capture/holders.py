@@ -1,0 +1,173 @@
+"""Mutable Python objects during a trace: what the step changed in them, and putting them back."""
+
+from __future__ import annotations
+
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import CellType
+from typing import Any
+
+from spmd.capture.inputs import Where
+from spmd.capture.reads import MISSING, Attributes, Entries, Fields, Read, entries, namespace
+
+Store = Callable[[Any, Any, Any], None]
+
+
+@dataclass(frozen=True)
+class Change:
+    target: Read
+    store: Store
+    key: Any
+    value: Any
+    where: Where
+
+
+def store_entry(mapping: dict[Any, Any], key: Any, value: Any) -> None:
+    kind: Any = OrderedDict if isinstance(mapping, OrderedDict) else dict
+    if value is MISSING:
+        kind.pop(mapping, key, None)
+    elif dict.get(mapping, key, MISSING) is not value:
+        kind.__setitem__(mapping, key, value)
+
+
+def store_attribute(target: Any, name: str, value: Any) -> None:
+    store_entry(namespace(target), name, value)
+
+
+def store_field(target: Any, name: str, value: Any) -> None:
+    kind: Any = type if isinstance(target, type) else object
+    if value is not MISSING:
+        kind.__setattr__(target, name, value)
+    elif field_of(target, name) is not MISSING:
+        kind.__delattr__(target, name)
+
+
+def field_of(target: Any, name: str) -> Any:
+    if isinstance(target, type):
+        return vars(target).get(name, MISSING)
+    try:
+        return object.__getattribute__(target, name)
+    except ValueError if isinstance(target, CellType) else AttributeError:
+        return MISSING
+
+
+def store_items(container: Any, _: None, items: list[Any]) -> None:
+    container.clear()
+    store_more(container, None, items)
+
+
+def store_more(container: Any, _: None, items: list[Any]) -> None:
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def replace(read: Read, value: Any) -> None:
+    """Puts `value` where the read found its own, if that place can change."""
+    parent = read.parent
+    if parent is None:
+        return
+    index = parent.children.index(read)
+    if isinstance(parent, Entries) and parent.keys is not None:
+        store_entry(parent.value, parent.keys[index], value)
+    elif isinstance(parent, Attributes):
+        store_attribute(parent.value, parent.names[index], value)
+    elif isinstance(parent, Fields) and parent.names:
+        store_field(parent.value, parent.names[index], value)
+    elif isinstance(parent.value, list):
+        parent.value[index] = value
+
+
+def class_names(cls: type) -> list[str]:
+    """A class's data and methods, without Python's own records or the trace's hooks."""
+    return [
+        name
+        for name, value in vars(cls).items()
+        if name not in ("__getattribute__", "__setattr__", "_abc_impl")
+        and (not name.startswith("__") or inspect.isfunction(value))
+    ]
+
+
+class Slots:
+    """An object that holds values under keys."""
+
+    def __init__(
+        self, read: Read, where: Where, content: Callable[[], dict[Any, Any]], store: Store
+    ) -> None:
+        self.read = read
+        self.where = where
+        self.target = read.value
+        self.before = content()
+        self.assigned: set[Any] = set()  # a write counts even if it stores the same value again
+        self._content = content
+        self._store = store
+        self._during = dict(self.before)
+
+    def substitute(self, key: Any, standin: Any) -> None:
+        if self._during.get(key, MISSING) is not standin:
+            self._during[key] = standin
+            self._store(self.target, key, standin)
+
+    def is_untouched(self, key: Any, value: Any) -> bool:
+        return key not in self.assigned and self._during.get(key, MISSING) is value
+
+    def include(self, key: Any, value: Any) -> None:
+        """Starts to follow one more key of an object of which only some are followed."""
+        if value is not MISSING:
+            self.before[key] = self._during[key] = value
+
+    def changes(self) -> Iterator[Change]:
+        after = self._content()
+        for key in self._during | after:
+            value = after.get(key, MISSING)
+            if not self.is_untouched(key, value):
+                yield Change(self.read, self._store, key, value, self.where)
+
+    def restore(self) -> None:
+        after = self._content()
+        for key in after | self.before:
+            value = self.before.get(key, MISSING)
+            if after.get(key, MISSING) is not value:
+                self._store(self.target, key, value)
+
+
+class DictSlots(Slots):
+    def __init__(self, read: Read, where: Where) -> None:
+        mapping = read.value
+        super().__init__(read, where, lambda: entries(mapping), store_entry)
+
+    def rekey(self, content: dict[Any, Any]) -> None:
+        for key in self._content():
+            store_entry(self.target, key, MISSING)
+        self._during = {}
+        for key, value in content.items():
+            self.substitute(key, value)
+
+    def restore(self) -> None:
+        if list(map(id, self._content())) == list(map(id, self.before)):
+            super().restore()
+        else:
+            self.rekey(self.before)  # in their old order
+
+
+class Container:
+    """A list, set or deque."""
+
+    def __init__(self, read: Read, where: Where, standins: list[Any]) -> None:
+        self.read = read
+        self.where = where
+        self._target = read.value
+        self._before = list(self._target)
+        self._fill(standins)
+        self._during = list(self._target)
+
+    def _fill(self, items: list[Any]) -> None:
+        if list(map(id, self._target)) != list(map(id, items)):
+            store_items(self._target, None, items)
+
+    def changes(self) -> Iterator[Change]:
+        if list(map(id, self._target)) != list(map(id, self._during)):
+            yield Change(self.read, store_items, None, list(self._target), self.where)
+
+    def restore(self) -> None:
+        self._fill(self._before)

@@ -1,0 +1,242 @@
+"""Gives each real tensor that the step reaches a fake one, and a placeholder."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.distributed.tensor import DTensor
+
+from spmd import ir
+from spmd._torch import tracing
+from spmd.capture.builder import Known
+from spmd.capture.gradients import Gradients
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import Origins
+from spmd.capture.reads import Read, TensorRead, memory_format
+from spmd.capture.recorder import Recorder
+from spmd.capture.scalars import Expr, Tape
+from spmd.ir import Role
+
+
+@dataclass(frozen=True)
+class Where:
+    """What the way to a value says about it."""
+
+    path: str
+    role: Role = Role.TENSOR  # of a tensor here
+    volatile: bool = False  # reached from an argument through containers alone
+    live: bool = False  # floats here are expected to change
+    owner: Tensor | None = None  # the fake whose gradient or optimizer state this is
+    group: Hashable = None  # equal numbers of one group are one input, such as step counts
+    in_module: bool = False
+
+    def at(self, suffix: str, **changes: Any) -> Where:
+        return replace(self, path=self.path + suffix, **changes)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A tensor argument with a batch dimension."""
+
+    tensor: Tensor
+    name: str
+    dim: int
+    rows: tuple[int, ...]  # along `dim`, on each rank whose batch is joined with this one
+
+    @property
+    def inner(self) -> tuple[int, ...]:
+        return (*self.tensor.shape[: self.dim], *self.tensor.shape[self.dim + 1 :])
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return (*self.rows, *self.inner)
+
+
+@dataclass(eq=False)
+class Given:
+    """A tensor that the step is given."""
+
+    read: TensorRead
+    fake: Tensor
+    where: Where
+    node: fx.Node | None = None  # None for a counter, which Python reads and writes
+    initial: Any = None  # the value that the step first sees
+    meta: dict[str, Any] = field(default_factory=dict)
+    batch_dim: int | None = None
+
+
+class Inputs:
+    def __init__(
+        self,
+        recorder: Recorder,
+        gradients: Gradients,
+        tape: Tape,
+        origins: Origins,
+        lessons: Lessons,
+        device: torch.device,
+    ) -> None:
+        self.given: dict[int, Given] = {}  # by the id of the fake
+        self.numbers: dict[Expr, list[Read]] = {}  # where each input of the tape is read
+        self.shared: set[Expr] = set()  # those that all ranks must agree on
+        self.symbols: dict[fx.Node, Expr] = {}
+        self.pattern: list[int | Expr] = []  # what the batches' sizes must be
+        self.twins: list[tuple[Read, Read]] = []
+        self._recorder = recorder
+        self._gradients = gradients
+        self._tape = tape
+        self._origins = origins
+        self._lessons = lessons
+        self._device = device
+        self._batches: dict[int, tuple[Batch, list[Any]]] = {}
+        self._groups: dict[Hashable, Expr] = {}
+        self._by_memory: dict[Hashable, Given] = {}
+
+    def expect(self, batches: list[Batch], keys: list[Hashable]) -> None:
+        """`keys` has one for each of the batches' sizes: None, or the symbol to trace it as."""
+        made: dict[Hashable, tuple[torch.SymInt, Expr]] = {}
+        key_of = iter(keys)
+        builder = self._recorder.builder
+        for batch in batches:
+            sizes: list[Any] = []
+            for size, key in zip(batch.sizes, key_of, strict=False):
+                if key is not None and key not in made:
+                    symbol = tracing.new_symbol(builder.fake_mode, f"size{len(made)}", size)
+                    made[key] = symbol, self._tape.given(size)
+                    self._tape.symbols[symbol.node.expr] = made[key][1]
+                    self.symbols[builder.placeholder(symbol)] = made[key][1]
+                sizes.append(size if key is None else made[key][0])
+                self.pattern.append(size if key is None else made[key][1])
+            self._batches[id(batch.tensor)] = batch, sizes
+
+    def is_batch(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._batches
+
+    def number(self, read: Read, value: Any, where: Where, is_shared: bool) -> Expr:
+        key = read if where.group is None else (where.group, type(value), value)
+        if key not in self._groups:
+            self._groups[key] = self._tape.given(value)
+        expr = self._groups[key]
+        self.numbers.setdefault(expr, []).append(read)
+        if is_shared:
+            self.shared.add(expr)
+        return expr
+
+    def add(self, real: Tensor, read: TensorRead, where: Where) -> Tensor:
+        self._check(real, where)
+        if self.is_batch(real):
+            where = replace(where, role=Role.BATCH)
+        elif isinstance(real, nn.Parameter):
+            where = replace(where, role=Role.PARAMETER)
+        elif where.volatile and where.role is Role.TENSOR:
+            where = replace(where, role=Role.ARGUMENT)
+        twin = self._twin(real, where)
+        is_counter = twin is None and self._is_counter(real, where)
+        number = real.item() if is_counter else None
+        with self._recorder.editing() as builder:
+            given = self._fake(real, read, where)
+            fake = given.fake
+            if twin is not None:
+                self.twins.append((read, twin.read))
+                self._recorder.rebind(fake, twin.fake)
+                return fake
+            if is_counter:
+                group = where.group and (where.group, real.dtype, real.device)
+                is_shared = where.role is not Role.ARGUMENT and where.role is not Role.TENSOR
+                expr = self.number(read, number, replace(where, group=group), is_shared)
+                given.initial = Known(expr, fake.dtype, fake.device)
+            else:
+                given.initial = given.node = builder.placeholder(builder.snapshot(fake))
+                if where.role is Role.BUFFER and not isinstance(real, DTensor):
+                    builder.origin = ir.Origin("forward")
+                    given.initial = builder.mark(ir.sync_buffer, given.node)
+            self._recorder.define(fake, given.initial)
+        self.given[id(fake)] = given
+        if isinstance(real, nn.Parameter):
+            tracing.mark_parameter(fake)
+        if real.requires_grad:
+            fake.requires_grad_()
+        if read.has_fields and where.role is not Role.BATCH:
+            self._gradients.follow(fake)
+        if not where.volatile and not isinstance(real, DTensor) and real.data_ptr():
+            self._by_memory.setdefault(_memory(real), given)
+        return fake
+
+    def found_again(self, fake: Tensor, where: Where) -> None:
+        """A module's name for a tensor is the best, and an optimizer makes it a parameter."""
+        given = self.given.get(id(fake))
+        if given is None or given.where.in_module:
+            return
+        if where.role is Role.PARAMETER and given.where.role is Role.BATCH:
+            self._origins.refuse(
+                f"optimizes {given.where.path}, which as an argument counts as a batch",
+                "Make it an nn.Parameter, or give that argument None in batch_dims.",
+            )
+        if where.in_module and given.where.role is Role.PARAMETER:
+            given.where = replace(where, role=Role.PARAMETER)
+        elif where.role is Role.PARAMETER:
+            given.where = replace(given.where, role=Role.PARAMETER)
+
+    def _check(self, real: Tensor, where: Where) -> None:
+        if real.layout != torch.strided or real.is_nested or real.is_quantized:
+            self._origins.refuse(
+                f"is given {where.path}, which is not dense", "Use a dense tensor."
+            )
+        if isinstance(real, nn.parameter.UninitializedTensorMixin):
+            self._origins.refuse(
+                f"is given {where.path}, which a lazy module has not made yet",
+                "Call the model once before the step.",
+            )
+        if tracing.is_wrapper_subclass(real) and not isinstance(real, DTensor):
+            self._origins.refuse(
+                f"is given {where.path}, a {type(real).__name__}",
+                "Use a plain tensor or a DTensor.",
+            )
+        if not real.is_leaf:
+            self._origins.refuse(
+                f"is given {where.path}, whose autograd history lies outside the step",
+                "Compute it inside the step, or detach it.",
+            )
+
+    def _twin(self, real: Tensor, where: Where) -> Given | None:
+        """The tensor of which this is the `.data`."""
+        if where.role is not Role.TENSOR or real.requires_grad or isinstance(real, DTensor):
+            return None
+        return self._by_memory.get(_memory(real))
+
+    def _is_counter(self, real: Tensor, where: Where) -> bool:
+        if real.dim() or real.requires_grad or real.is_meta or isinstance(real, DTensor):
+            return False
+        # State with no dimensions is a count, unless its parameter has none either.
+        is_count = where.role is Role.OPTIMIZER and where.owner is not None
+        is_count = is_count and (where.owner.dim() > 0 or where.path.endswith("['step']"))  # type: ignore[union-attr]
+        return self._lessons.on_host.get(where.path, is_count or where.live)
+
+    def _fake(self, real: Tensor, read: TensorRead, where: Where) -> Given:
+        kind: dict[str, Any] = {
+            "dtype": real.dtype,
+            "device": self._device if real.is_meta else real.device,
+        }
+        meta: dict[str, Any] = {}
+        with tracing.real_tensors():
+            shape, stride, layout = real.shape, real.stride(), memory_format(real)
+        if self.is_batch(real):
+            batch, sizes = self._batches[id(real)]
+            rows, inner = sizes[: len(batch.rows)], sizes[len(batch.rows) :]
+            inner.insert(batch.dim, sum(rows[1:], rows[0]))
+            if len(rows) > 1:
+                meta["rows"] = tuple(rows)
+            fake = torch.empty(inner, memory_format=layout, **kind)
+            return Given(read, fake, where, meta=meta, batch_dim=batch.dim)
+        if isinstance(real, DTensor):
+            meta.update(placements=tuple(real.placements), mesh=real.device_mesh)
+        elif getattr(real, "spmd_placements", None) is not None:
+            meta["placements"] = tuple(real.spmd_placements)  # type: ignore[attr-defined]
+        return Given(read, torch.empty_strided(shape, stride, **kind), where, meta=meta)
+
+
+def _memory(tensor: Tensor) -> Hashable:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device

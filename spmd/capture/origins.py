@@ -1,0 +1,115 @@
+"""Tells the user's code from libraries, and where in it an op or a refusal comes from."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import linecache
+import os
+import site
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+
+import torch
+
+from spmd._torch import tracing
+from spmd.errors import TraceError
+from spmd.ir import Origin, Phase
+
+OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
+STDLIB = sysconfig.get_path("stdlib") + os.sep
+_LIBRARIES = (OURS, TORCH, STDLIB, "<frozen", *site.getsitepackages(), site.getusersitepackages())
+
+READS_A_VALUE = "reads a tensor's value in Python, which a compiled step cannot follow"
+USE_WHERE = "Return the tensor and test it outside the step, or use torch.where."
+_FIXES_BY_FILE = {
+    "grad_scaler.py": "GradScaler skips steps by value: use bfloat16 autocast, which needs none.",
+    "lbfgs.py": "L-BFGS branches on the loss: compile its closure and call opt.step outside.",
+    "clip_grad.py": "Leave out error_if_nonfinite, return the norm and test it outside the step.",
+}
+
+
+class Retrace(BaseException):
+    """The trace learned something that it needed from the start. No `except Exception` stops it."""
+
+
+class Origins:
+    def __init__(self, step: Callable[..., Any]) -> None:
+        step = inspect.unwrap(step)
+        self.step_name: str = getattr(step, "__name__", type(step).__name__)
+        self.modules: list[str] = []  # the module calls under way
+        self.backward_depth = 0
+        self.stopped: BaseException | None = None  # raised again if the step swallows it
+        self._forward: dict[int, Origin] = {}
+        self._latest_backward = Origin("backward")
+        self._sources: dict[tuple[CodeType, int], str] = {}
+        # A step in an installed package makes that package the user's code.
+        package = sys.modules.get((getattr(step, "__module__", None) or "").partition(".")[0])
+        home = [*getattr(package, "__path__", ()), getattr(package, "__file__", None)]
+        self._home = tuple(p for p in home if p and not (p + os.sep).startswith((OURS, TORCH)))
+        self.is_users = functools.cache(self._is_users)
+
+    def _is_users(self, filename: str) -> bool:
+        return filename.startswith(self._home) or not filename.startswith(_LIBRARIES)
+
+    @property
+    def phase(self) -> Phase:
+        if self.backward_depth:
+            return "backward"
+        return "forward" if self.modules or torch.is_grad_enabled() else "update"
+
+    def current(self) -> Origin:
+        phase = self.phase
+        if phase == "backward" and not self.modules:
+            forward = self._forward.get(tracing.running_autograd_node() or 0)
+            if forward is not None:
+                self._latest_backward = Origin(phase, forward.module, forward.source)
+            origin = self._latest_backward
+        else:
+            module = self.modules[-1] if self.modules else ""
+            origin = Origin(phase, module, self._line(traceback.walk_stack(sys._getframe())))
+        self._forward.setdefault(tracing.next_autograd_node() - 1, origin)
+        return origin
+
+    def _line(self, frames: Iterable[tuple[FrameType, int]]) -> str:
+        """The innermost of the frames that is the user's."""
+        for frame, line in frames:
+            code = frame.f_code
+            if self.is_users(code.co_filename):
+                if (code, line) not in self._sources:
+                    self._sources[code, line] = _describe(code, line)
+                return self._sources[code, line]
+        return ""
+
+    def error(self, what: str, fix: str, cause: BaseException | None = None) -> TraceError:
+        if cause is None:
+            frames = list(traceback.walk_stack(sys._getframe()))
+        else:
+            frames = list(traceback.walk_tb(cause.__traceback__))[::-1]
+        lines = [self._line(frames)]
+        for frame, line in frames:
+            filename = frame.f_code.co_filename
+            if self.is_users(filename):
+                break
+            if fix is USE_WHERE and filename.startswith(TORCH):
+                fix = _FIXES_BY_FILE.get(os.path.basename(filename), fix)
+            if len(lines) == 1 and not filename.startswith((OURS, TORCH, "<")):
+                lines.append(_describe(frame.f_code, line))
+        return TraceError("\n  ".join([f"{self.step_name} {what}.", *filter(None, lines), fix]))
+
+    def refuse(self, what: str, fix: str) -> NoReturn:
+        self.stop(self.error(what, fix))
+
+    def stop(self, reason: BaseException) -> NoReturn:
+        self.stopped = self.stopped or reason
+        raise reason
+
+
+def _describe(code: CodeType, line: int) -> str:
+    text = linecache.getline(code.co_filename, line).strip()
+    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}:  {text}"

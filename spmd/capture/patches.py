@@ -1,0 +1,42 @@
+"""Replaces an attribute for the length of a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    kind: Any = type if isinstance(owner, type) else object  # no metaclass may object
+    own = vars(owner).get(name, _ABSENT)
+    kind.__setattr__(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is _ABSENT:
+            kind.__delattr__(owner, name)
+        else:
+            kind.__setattr__(owner, name, own)
+
+
+@contextlib.contextmanager
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Calls from this thread go to `wrapper(original, ...)`. A reference kept for later is inert."""
+    original = getattr(owner, name)
+    threads = [threading.get_ident()]
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() in threads:
+            return wrapper(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    try:
+        with patched(owner, name, call):
+            yield
+    finally:
+        threads.clear()

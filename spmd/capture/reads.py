@@ -1,0 +1,265 @@
+"""What a trace read from Python objects, as a tree that can be checked against them again.
+
+The tree follows structure, not identity: after `opt.load_state_dict` it leads to the new tensors,
+and the same program runs on them.
+"""
+
+from __future__ import annotations
+
+import itertools
+import reprlib
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from spmd._torch.tracing import TENSOR_HOOKS
+from spmd.capture.scalars import same
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+    def __reduce__(self) -> str:
+        return "MISSING"
+
+
+MISSING = _Missing()
+STALE = object()  # the value of a read that has to be checked again
+_order = itertools.count()
+
+
+def is_ours(value: Any) -> bool:
+    """Hooks and marks that spmd puts on the user's objects are no part of the step."""
+    module = getattr(value if callable(value) else type(value), "__module__", None)
+    return isinstance(module, str) and module.partition(".")[0] == "spmd"
+
+
+def namespace(value: Any) -> dict[str, Any]:
+    return value if type(value) is dict else object.__getattribute__(value, "__dict__")
+
+
+def visible(names: dict[str, Any]) -> list[str]:
+    return [name for name in names if not str(name).startswith("_spmd_")]
+
+
+class Read:
+    """Any value of the type that was read."""
+
+    # How a change is noticed: by a dict's version, by opening it on each call, or as a tensor's.
+    watch: Literal["version", "poll", "tensor"] | None = None
+
+    def __init__(self, path: str, value: Any, volatile: bool = False) -> None:
+        self.path = path
+        self.value = value
+        self.kind = type(value)
+        self.volatile = volatile  # an argument, which is opened on each call
+        self.children: list[Read] = []
+        self.parent: Read | None = None
+        self.aliases: list[Alias] = []
+        self.order = next(_order)
+
+    def adopt(self, child: Read) -> None:
+        child.parent = self
+        self.children.append(child)
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        """The children's values, or None if `value` does not fit what was read."""
+        return () if type(value) is self.kind else None
+
+    def change(self, value: Any) -> str:
+        if type(value) is not self.kind:
+            return f"{self.path} changed from {self.kind.__name__} to {type(value).__name__}"
+        return f"{self.path} changed"
+
+
+class Equal(Read):
+    def __init__(self, path: str, value: Any) -> None:
+        super().__init__(path, value)
+        self.expected = value
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return () if type(value) is self.kind and same(value, self.expected) else None
+
+    def change(self, value: Any) -> str:
+        return f"{self.path} changed from {reprlib.repr(self.expected)} to {reprlib.repr(value)}"
+
+
+class Identical(Equal):
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return () if value is self.expected else None
+
+
+class Bytes(Read):
+    """An array, by its content."""
+
+    watch = "poll"
+
+    def __init__(self, path: str, value: Any, volatile: bool) -> None:
+        super().__init__(path, value, volatile)
+        self.content = self._content(value)
+
+    @staticmethod
+    def _content(value: Any) -> tuple[Any, ...]:
+        if getattr(value, "dtype", None) is not None:
+            return value.shape, value.dtype, value.tobytes()
+        return (bytes(value),)
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return () if type(value) is self.kind and self._content(value) == self.content else None
+
+
+class Alias(Read):
+    """A second way to an object. The guard checks that both still lead to one."""
+
+    def __init__(self, path: str, value: Any, first: Read) -> None:
+        super().__init__(path, value)
+        self.first = first
+        self.aliases.append(self)
+        first.aliases.append(self)
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return ()
+
+    def change(self, value: Any) -> str:
+        return f"{self.path} is no longer the same object as {self.first.path}"
+
+
+class Items(Read):
+    def __init__(self, path: str, value: Any, volatile: bool) -> None:
+        super().__init__(path, value, volatile)
+        self.watch = None if isinstance(value, tuple | frozenset) else "poll"
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        fits = type(value) is self.kind and len(value) == len(self.children)
+        return list(value) if fits else None
+
+
+def entries(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """A copy that runs none of a subclass's code."""
+    if isinstance(mapping, OrderedDict):
+        return {key: item for key, item in OrderedDict.items(mapping) if not is_ours(item)}
+    return dict(dict.items(mapping))
+
+
+class Entries(Read):
+    """A dict. Its children are its values, after its keys if those are objects."""
+
+    watch = "version"
+    keys: list[Any] | None = None
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        if type(value) is not self.kind:
+            return None
+        content = entries(value)
+        if self.keys is not None and list(content) != self.keys:
+            return None
+        items = [*(content if self.keys is None else ()), *content.values()]
+        if self.kind.__module__ not in ("builtins", "collections"):
+            items.append(getattr(value, "__dict__", None))
+        return items if len(items) == len(self.children) else None
+
+
+class Attributes(Read):
+    """The names that were read from an object's `__dict__`, or from a module's globals."""
+
+    watch = "version"
+
+    def __init__(self, path: str, value: Any, volatile: bool = False) -> None:
+        super().__init__(path, value, volatile)
+        self.names: list[str] = []
+        self.all_names: list[str] | None = None  # set if the step may have listed them
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        if type(value) is not self.kind:
+            return None
+        content = namespace(value)
+        if self.all_names is not None and visible(content) != self.all_names:
+            return None
+        return [content.get(name, MISSING) for name in self.names]
+
+
+class Fields(Read):
+    """Any other object, through a function that lists its parts."""
+
+    def __init__(
+        self, path: str, value: Any, parts: Callable[[Any], Sequence[Any]], mutable: bool
+    ) -> None:
+        super().__init__(path, value)
+        self.parts = parts
+        self.names: list[str] = []  # of the parts, if they have any
+        self.watch = "poll" if mutable else None
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        parts = self.parts(value) if type(value) is self.kind else None
+        return parts if parts is not None and len(parts) == len(self.children) else None
+
+
+def memory_format(tensor: torch.Tensor) -> torch.memory_format:
+    is_last = not tensor.is_contiguous() and tensor.is_contiguous(memory_format=torch.channels_last)
+    return torch.channels_last if is_last else torch.contiguous_format
+
+
+class TensorRead(Read):
+    """Its children are its gradient, hooks and attributes, if it is or may become trainable."""
+
+    watch = "tensor"
+    FIELDS = ("grad", *TENSOR_HOOKS)
+
+    def __init__(self, path: str, value: torch.Tensor, volatile: bool, is_batch: bool) -> None:
+        super().__init__(path, value, volatile)
+        self.is_batch = is_batch
+        self.has_fields = value.requires_grad or isinstance(value, torch.nn.Parameter)
+        self.forms = [self.form(value)]  # as traced, and as the mode then laid it out
+
+    def form(self, tensor: torch.Tensor) -> dict[str, Any]:
+        form = {
+            "type": type(tensor),
+            "dtype": tensor.dtype,
+            "device": tensor.device,
+            "requires_grad": tensor.requires_grad,
+            "is_leaf": tensor.is_leaf,
+            "spmd_placements": getattr(tensor, "spmd_placements", None),
+        }
+        if self.is_batch:  # its sizes are checked with the other ranks'
+            return form | {"dimensions": tensor.dim(), "format": memory_format(tensor)}
+        if isinstance(tensor, DTensor):
+            form["placements"] = tensor.device_mesh, tensor.placements
+        return form | {"shape": tuple(tensor.shape), "stride": tensor.stride()}
+
+    def fields(self, tensor: torch.Tensor) -> list[Any]:
+        if not self.has_fields:
+            return []
+        hooks = [getattr(tensor, name) or None for name in TENSOR_HOOKS]
+        return [tensor.grad, *hooks, tensor.__dict__]
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        fits = isinstance(value, torch.Tensor) and self.form(value) in self.forms
+        return self.fields(value) if fits else None
+
+    def change(self, value: Any) -> str:
+        if not isinstance(value, torch.Tensor):
+            return super().change(value)
+        old, new = self.forms[-1], self.form(value)
+        key = next((key for key in old | new if old.get(key) != new.get(key)), "type")
+        return f"the {key} of {self.path} changed from {old.get(key)} to {new.get(key)}"
+
+
+class TensorAttributes(Read):
+    """A tensor's `__dict__`."""
+
+    watch = "version"
+
+    def __init__(self, path: str, value: dict[str, Any]) -> None:
+        super().__init__(path, value)
+        self.names = self._names(value)
+
+    @staticmethod
+    def _names(value: dict[str, Any]) -> list[str]:
+        return [name for name in visible(value) if name != "_is_param"]
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return [value[name] for name in self.names] if self._names(value) == self.names else None

@@ -1,0 +1,296 @@
+"""The dispatch mode that records each ATen op of the step, in functional form."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd._torch import tracing
+from spmd.capture import aliasing, functional
+from spmd.capture.aliasing import Memory, View
+from spmd.capture.builder import Builder, Value, is_random, named_arguments, same_sizes
+from spmd.capture.frames import unwatched
+from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins
+from spmd.capture.randomness import Draws
+
+aten = torch.ops.aten
+
+_METADATA = {
+    aten.sym_size,
+    aten.sym_stride,
+    aten.sym_numel,
+    aten.sym_storage_offset,
+    aten.is_same_size,
+    aten.is_contiguous,
+    aten.is_pinned,
+    aten._fused_sdp_choice,
+    aten.record_stream,
+}
+_IDENTITIES = {aten.detach.default, aten.detach_.default, aten.alias.default}
+_RESHAPES = {aten.view.default, aten._reshape_alias.default}
+_SPLITS = {aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_BATCH_NORMS = {aten.native_batch_norm.default, aten._native_batch_norm_legit.default}
+
+
+class Recorder(tracing.TorchDispatchMode):
+    def __init__(
+        self,
+        builder: Builder,
+        origins: Origins,
+        draws: Draws,
+        stray: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self.builder = builder
+        self.constants: dict[fx.Node, torch.Tensor] = {}
+        self.effects: list[fx.Node] = []  # ops that run even if nothing reads their result
+        self._origins = origins
+        self._draws = draws
+        self._stray = stray  # gives the fake for a real tensor
+        self._views: dict[int, tuple[torch.Tensor, View]] = {}
+
+    def __contains__(self, tensor: object) -> bool:
+        return id(tensor) in self._views
+
+    def view(self, tensor: torch.Tensor) -> View:
+        if tensor not in self:
+            if tensor.requires_grad or isinstance(tensor, tracing.FakeTensor):
+                self._origins.refuse(
+                    "uses a tensor that was kept where a compiled step cannot see it",
+                    "Pass it as an argument, or keep it on a module.",
+                )
+            tensor = self._stray(tensor)
+        return self._views[id(tensor)][1]
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        return aliasing.read(self.builder, self.view(tensor))
+
+    def define(self, tensor: torch.Tensor, value: Value) -> Memory:
+        """Makes `tensor` the owner of new memory."""
+        is_val = isinstance(value, fx.Node) and same_sizes(
+            value.meta["val"].stride(), tensor.stride()
+        )
+        layout = value.meta["val"] if is_val else self.builder.snapshot(tensor)  # type: ignore[union-attr]
+        memory = Memory(value if is_val else aliasing.laid_out(self.builder, value, layout), layout)
+        self._views[id(tensor)] = tensor, View(memory)
+        return memory
+
+    def rebind(self, tensor: torch.Tensor, other: torch.Tensor) -> None:
+        """Makes `tensor` look at the memory of `other`."""
+        self._views[id(tensor)] = tensor, self.view(other)
+
+    def write(self, tensor: torch.Tensor, value: Value) -> None:
+        try:
+            aliasing.write(self.builder, self.view(tensor), value)
+        except KeyError as missing:
+            self._origins.refuse(
+                f"writes to a view made by {missing.args[0]}", "Clone the tensor before the write."
+            )
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Builder]:
+        """For work on the graph from outside a dispatch."""
+        with unwatched(), tracing.real_tensors(), self.builder.fake_mode:
+            self.builder.origin = self._origins.current()
+            yield self.builder
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "profiler") or op.overloadpacket in _METADATA:
+            return op(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and op.namespace == "aten":
+            with self:  # autograd, which is off, would have decomposed it
+                result = op.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        with unwatched(), tracing.no_function_modes():
+            self.builder.origin = self._origins.current()
+            if op is aten.lift_fresh.default:
+                return self._constant(args[0])
+            args, kwargs = fx.node.map_aggregate((args, kwargs), self._admit)  # type: ignore[misc]
+            result = self._record(op, args, dict(kwargs))
+            tracing.forget_new_symbols(self.builder.fake_mode)
+            return result
+
+    def _admit(self, arg: Any) -> Any:
+        if isinstance(arg, torch.Generator):
+            self._origins.refuse(
+                "draws from its own torch.Generator",
+                "Leave out generator=, or draw outside the step and pass the tensor in.",
+            )
+        if isinstance(arg, torch.Tensor) and arg not in self:
+            self.view(arg)
+            return self._stray(arg)
+        return arg
+
+    def _values(self, tree: Any) -> Any:
+        return fx.node.map_aggregate(
+            tree, lambda arg: self.value(arg) if isinstance(arg, torch.Tensor) else arg
+        )
+
+    def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if op.namespace == "c10d":
+            self._origins.refuse(
+                f"calls the collective {op.overloadpacket.__name__}",
+                "Only all_reduce and torch's functional collectives may be called inside a step.",
+            )
+        if "sparse" in op.name():
+            self._origins.refuse(
+                "makes a sparse tensor", "Use dense ones: for an embedding, sparse=False."
+            )
+        if op in _BATCH_NORMS:
+            return self._batch_norm(*args, **kwargs)
+        if op is aten.native_dropout.default:
+            return self._dropout(*args, **kwargs)
+        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _SPLITS:
+            return self._view(op, args, kwargs)
+        if functional.written_arguments(op):
+            return self._mutate(op, args, kwargs)
+        result = op(*args, **kwargs)
+        self._bind(result, self._compute(op, args, kwargs, result, traced=True))
+        return result
+
+    def _compute(self, op: Any, args: Any, kwargs: Any, result: Any, traced: bool) -> Any:
+        """Adds a pure op. `result` is its fake result if `traced`, else a tensor like it."""
+        args, kwargs = list(self._values(args)), dict(self._values(kwargs))
+
+        def add() -> Any:
+            value = None
+            if isinstance(result, torch.Tensor):
+                value = functional.rewrite(self.builder, op, args, kwargs, result)
+            value = value or self.builder.fold(op, args, kwargs)
+            if value is None and traced:
+                return self.builder.record(op, args, kwargs, result)
+            return value or self.builder.call(op, *args, **kwargs)
+
+        if is_random(op, args, kwargs):
+            return self._draws.draw(op, result, add)
+        value = add()
+        if result is None or op.namespace == "_c10d_functional":
+            self.effects.append(value)
+        elif isinstance(result, bool) and torch.Tag.data_dependent_output in op.tags:
+            self._origins.refuse(READS_A_VALUE, USE_WHERE)
+        return value
+
+    def _bind(self, result: Any, value: Any) -> None:
+        if isinstance(result, torch.Tensor):
+            self.define(result, value)
+        elif isinstance(result, list | tuple):
+            for item, item_value in zip(result, value, strict=False):
+                self._bind(item, item_value)
+
+    def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
+        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        with tracing.real_tensors():
+            constant = tensor.clone(memory_format=torch.contiguous_format)
+            number = constant.item() if constant.dim() == 0 else None
+        if number is not None:
+            self.define(fake, self.builder.known(number, fake.dtype, fake.device))
+        else:
+            node = self.builder.placeholder(self.builder.snapshot(fake))
+            self.constants[node] = constant
+            self.define(fake, node)
+        return fake
+
+    def _mutate(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        names, pure = functional.written_arguments(op), functional.pure_form(op)
+        targets = [named_arguments(op, args, kwargs)[name] for name in names]
+        if pure is None or not all(isinstance(target, torch.Tensor) for target in targets):
+            self._origins.refuse(
+                f"calls {op}, which writes to its arguments and has no pure form",
+                "Call an op that returns new tensors.",
+            )
+        returns = len(tracing.schema(op).returns)
+        options = {name: value for name, value in kwargs.items() if name not in names}
+        if len(tracing.schema(pure).returns) > max(returns, len(targets)):
+            # Such a form returns the op's own results, then the arguments that it wrote.
+            result = pure(*args, **options)
+            values = self._compute(pure, args, options, result, traced=True)
+            self._bind(result[:returns], values)
+            values, result = values[returns:], result[:returns]
+        else:
+            like = targets[0] if len(targets) == 1 else targets
+            values = self._compute(pure, args, options, like, traced=False)
+            values, result = values if isinstance(values, list) else [values], targets
+        for target, value in zip(targets, values, strict=True):
+            self._check_fit(op, target, value)
+            self.write(target, functional.converted(self.builder, value, target))
+        return None if not returns else result[0] if returns == 1 else tuple(result)
+
+    def _check_fit(self, op: Any, target: torch.Tensor, value: Value) -> None:
+        """The errors that the op itself would have raised."""
+        val = value.meta["val"] if isinstance(value, fx.Node) else value
+        if not torch.can_cast(val.dtype, target.dtype):
+            raise RuntimeError(f"{op}: a result of {val.dtype} cannot be stored as {target.dtype}")
+        shape = getattr(val, "shape", ())
+        if not same_sizes(shape, target.shape) and shape != target.shape:
+            self._origins.refuse(
+                f"stores a result of shape {list(shape)} in a tensor of {list(target.shape)}",
+                "Use the op's result instead of writing in place.",
+            )
+
+    def _view(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        base, *rest = args
+        parent = self.view(base)
+        if torch.Tag.inplace_view in op.tags and op not in _IDENTITIES:
+            pure = functional.pure_form(op)
+            if pure is None or not pure.is_view:
+                self._origins.refuse(f"calls {op}", "Make a new tensor instead.")
+            self.rebind(base, self._view(pure, args, kwargs))
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+
+        def add(tensor: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> None:
+            view = View(parent.memory, parent, op, args, kwargs, self.builder.origin)
+            self._views[id(tensor)] = tensor, view
+
+        keeps_all = op in _RESHAPES or op is aten.expand.default
+        if op in _IDENTITIES or (keeps_all and same_sizes(base.shape, result.shape)):
+            self._views[id(result)] = result, parent
+        elif op in _RESHAPES:
+            add(result, aten.reshape.default, list(result.shape))
+        elif op.overloadpacket in _SPLITS:
+            dim, start = named_arguments(op, args, kwargs)["dim"], 0
+            for piece in result:
+                add(piece, aten.slice.Tensor, dim, start, start + piece.shape[dim])
+                start = start + piece.shape[dim]
+        elif op is aten.unbind.int:
+            for index, piece in enumerate(result):
+                add(piece, aten.select.int, named_arguments(op, args, kwargs)["dim"], index)
+        elif op is aten.as_strided.default:
+            offset = result.storage_offset() - parent.memory.layout.storage_offset()
+            parent = aliasing.flat_view(parent) or self._origins.refuse(
+                "calls as_strided on a tensor with gaps", "Call .contiguous() on it first."
+            )
+            add(result, op, list(result.shape), list(result.stride()), offset)
+        else:
+            add(result, op, *self._values(rest), **self._values(kwargs))
+        return result
+
+    def _batch_norm(self, x: Any, weight: Any, bias: Any, mean: Any, var: Any, *rest: Any) -> Any:
+        """Its schema does not say that it writes the running statistics."""
+        training, momentum, eps = rest
+        if not training:
+            op = aten._native_batch_norm_legit_no_training.default
+            return self._record(op, (x, weight, bias, mean, var, momentum, eps), {})
+        if mean is None:
+            return self._record(
+                aten._native_batch_norm_legit.no_stats, (x, weight, bias, *rest), {}
+            )
+        op = aten._native_batch_norm_legit_functional.default
+        *result, new_mean, new_var = self._record(op, (x, weight, bias, mean, var, *rest), {})
+        self.write(mean, functional.converted(self.builder, self.value(new_mean), mean))
+        self.write(var, functional.converted(self.builder, self.value(new_var), var))
+        return tuple(result)
+
+    def _dropout(self, x: torch.Tensor, p: float, train: bool | None) -> Any:
+        """As noise and arithmetic, so that a recomputation can reuse the noise alone."""
+        keep = 1.0 if train is False else 1 - p
+        mask = self._record(aten.empty_like.default, (x,), {"dtype": torch.bool})
+        self._record(aten.bernoulli_.float, (mask, keep), {})
+        kept = self._record(aten.mul.Tensor, (x, mask), {})
+        return self._record(aten.mul.Tensor, (kept, 1 / keep if keep else 0.0), {}), mask

@@ -1,0 +1,176 @@
+"""Decides which tensors leave the graph: those that the step returns, stores or leaves as `.grad`."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from spmd._torch import tracing
+from spmd.capture import holders
+from spmd.capture.assembly import Assembly
+from spmd.capture.gradients import Gradients
+from spmd.capture.heap import Heap
+from spmd.capture.holders import Change
+from spmd.capture.inputs import Given, Inputs
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import Origins, Retrace
+from spmd.capture.outcome import Outcome, Survey
+from spmd.capture.reads import MISSING, Attributes, Entries, Equal, Read
+from spmd.capture.recorder import Recorder
+from spmd.capture.scalars import Expr, Scalar, is_number, same
+from spmd.capture.speech import Speech
+from spmd.ir import Role
+
+UNREDUCED = "_spmd_unreduced"  # marks a gradient that is still this rank's own
+
+
+def _store_grad(owner: Tensor, accumulating: bool, grad: Tensor | None) -> None:
+    owner.grad = grad
+    if accumulating:
+        setattr(grad, UNREDUCED, True)
+
+
+class Results:
+    def __init__(
+        self,
+        outcome: Outcome,
+        assembly: Assembly,
+        heap: Heap,
+        inputs: Inputs,
+        origins: Origins,
+        speech: Speech,
+    ) -> None:
+        self.dropped: list[Read] = []
+        self.creates_state = False
+        self._outcome = outcome
+        self._assembly = assembly
+        self._heap = heap
+        self._inputs = inputs
+        self._origins = origins
+        self._speech = speech
+        self._survey = Survey(outcome, heap.known, origins)
+
+    def learn(self, changes: list[Change], lessons: Lessons) -> None:
+        """Traces again at once if the step changes a constant, as the next call would have to."""
+        paths = set()
+        for change in changes:
+            if change.store is holders.store_items and change.where.role is Role.TENSOR:
+                if len(change.value) > len(change.target.children) and not change.where.live:
+                    paths.add(change.target.path)
+                continue
+            read = _read_at(change.target, change.key)
+            if isinstance(read, Equal) and is_number(read.value) and type(read.value) is not bool:
+                is_new = type(change.value) is Scalar or not same(change.value, read.value)
+                paths.update([read.path] if is_new else [])
+        if paths - lessons.changing:
+            lessons.changing |= paths
+            raise Retrace
+
+    def add_gradients(self, gradients: Gradients, recorder: Recorder) -> None:
+        optimized = {
+            id(self._heap.known[id(p)][1])
+            for read in self._heap.optimizers
+            for group in read.value.param_groups
+            for p in group["params"]
+            if id(p) in self._heap.known
+        }
+        for given in list(self._inputs.given.values()):
+            self._check_unchanged(given)
+            if not given.read.has_fields:
+                continue
+            fake, incoming = given.fake, given.read.children[0]
+            before = self._inputs.given.get(id(self._heap.known.get(id(incoming.value), (0, 0))[1]))
+            grad = fake.grad
+            if grad is None and incoming.value is None:
+                continue
+            if before and grad is before.fake and recorder.value(grad) is before.initial:
+                continue
+            # With no optimizer in sight, whatever runs next may not be compiled: reduce now.
+            accumulating = gradients.is_unreduced(fake) and id(fake) in optimized
+            if grad is not None:
+                if not accumulating:
+                    gradients.get(fake)
+                role = Role.ARGUMENT if given.read.is_batch else Role.GRADIENT
+                name = f"{given.where.path}.grad"
+                index = self._assembly.output(grad, role, name, fake, accumulating)
+                self._outcome.outputs[id(grad)] = index
+                self._outcome.standins.append(grad)
+                self._heap.known.pop(id(grad), None)
+            if before and incoming.aliases and recorder.value(before.fake) is not before.initial:
+                self._origins.refuse(
+                    f"adds to {incoming.path}, which is also kept as {incoming.aliases[0].path}",
+                    "Keep a clone of the gradient instead.",
+                )
+            if before:
+                self.dropped.append(incoming)
+            key = accumulating and grad is not None
+            self._outcome.changes.append(Change(given.read, _store_grad, key, grad, given.where))
+
+    def _check_unchanged(self, given: Given) -> None:
+        """A fake's hooks and flags are its own, so a change to them would not reach the user."""
+        fake, real = given.fake, given.read.value
+        if fake.requires_grad != real.requires_grad and given.where.role is not Role.GRADIENT:
+            self._outcome.changes.append(
+                Change(given.read, setattr, "requires_grad", fake.requires_grad, given.where)
+            )
+        for name in tracing.TENSOR_HOOKS if fake.requires_grad else ():
+            if len(getattr(fake, name) or ()) != len(getattr(real, name) or ()):
+                self._origins.refuse(
+                    f"leaves a new hook on {given.where.path}",
+                    "Register it once outside the step, or remove it before the step returns.",
+                )
+        for name, value in vars(fake).items():
+            if name in vars(real):
+                standin = self._heap.tensor_attributes.get((id(fake), name), MISSING)
+                is_new = standin is not MISSING and standin is not value
+            else:
+                is_new = not name.startswith("_") and name not in tracing.FAKE_ATTRIBUTES
+            if is_new:
+                self._outcome.changes.append(Change(given.read, setattr, name, value, given.where))
+                self._survey.add(value, f"{given.where.path}.{name}", self._assembly.output)
+
+    def add(self, result: Any, changes: list[Change]) -> None:
+        outcome, output = self._outcome, self._assembly.output
+        for change in changes:
+            where = change.where
+            role = where.role if where.role in (Role.OPTIMIZER, Role.BUFFER) else Role.ARGUMENT
+            owner = change.key if isinstance(change.key, Tensor) else where.owner
+            count = len(outcome.outputs)
+            stored = functools.partial(output, role=role, name=where.path, owner=owner)
+            self._survey.add((change.key, change.value), where.path, stored)
+            is_new = _read_at(change.target, change.key) is None
+            self.creates_state |= role is Role.OPTIMIZER and is_new and len(outcome.outputs) > count
+        outcome.changes += changes
+        outcome.result = result
+        self._survey.add(result, "its result", output)
+        outcome.speech = self._speech.utterances, self._speech.gaps
+        self._speech.check(self._survey.stored_gap)
+        self._survey.add(outcome.speech, "a printed line", output, is_speech=True)
+
+    def add_measurements(self) -> dict[Expr, int]:
+        """Outputs for the tensors whose values the Python side needs."""
+        measured: dict[Expr, int] = {}
+        stack, seen = list(self._outcome.numbers.values()), set()
+        while stack:
+            expr = stack.pop()
+            if expr.measured and expr not in seen:
+                seen.add(expr)
+                if expr.fn is None:
+                    measured[expr] = self._assembly.output(expr.args[0])
+                stack += [arg for arg in expr.args if type(arg) is Expr]
+        return measured
+
+
+def _read_at(parent: Read, key: Any) -> Read | None:
+    """The read of what was under the key, if there was one."""
+    if isinstance(parent, Entries):
+        if parent.keys is None:  # keyed by objects: an optimizer's state gains parameters so
+            return None
+        keys = parent.keys
+    elif isinstance(parent, Attributes):
+        keys = parent.names
+    else:
+        keys = getattr(parent, "names", [])
+    return parent.children[keys.index(key)] if key in keys else None

@@ -1,0 +1,238 @@
+"""Python numbers that may change between calls.
+
+A `Scalar` stands in for such a number during a trace, and records its arithmetic on a `Tape`.
+Each call replays the tape in Python, so schedules and bias corrections are exact and cause no
+recompile. Where the step needs the value itself, as in a branch, the tape pins it: a guard.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import sympy
+import torch
+
+from spmd.sizes import expression
+
+
+@dataclass(eq=False, slots=True)
+class Expr:
+    index: int
+    fn: Callable[..., Any] | None  # None for a value that comes from outside the tape
+    args: tuple[Any, ...]
+    value: Any  # as traced; of a measured value, only the type is right
+    measured: bool = False  # depends on a tensor's value, so it is known only after the graph ran
+    pinned: str | None = None  # the line that needed it
+
+
+def same(a: Any, b: Any) -> bool:
+    return bool(a == b or (a != a and b != b))
+
+
+@dataclass(frozen=True)
+class _Formula:
+    formula: sympy.Expr
+    symbols: tuple[sympy.Symbol, ...]
+
+    def __call__(self, *sizes: int) -> int:
+        values = dict(zip(self.symbols, map(sympy.Integer, sizes), strict=True))
+        return int(self.formula.xreplace(values))
+
+
+class Tape:
+    def __init__(
+        self,
+        where: Callable[[], str],
+        unknowable: Callable[[Expr], NoReturn],
+        text: Callable[[Any, Callable[[Any], str]], str],
+    ) -> None:
+        self.exprs: list[Expr] = []
+        self.scalars: dict[int, Scalar] = {}  # by id
+        self.symbols: dict[sympy.Symbol, Expr] = {}
+        self.text = text
+        self._where = where
+        self._unknowable = unknowable
+        self._shared: dict[Hashable, Expr] = {}
+
+    def _add(self, fn: Any, args: tuple[Any, ...], value: Any, measured: bool) -> Expr:
+        self.exprs.append(Expr(len(self.exprs), fn, args, value, measured))
+        return self.exprs[-1]
+
+    def given(self, value: Any) -> Expr:
+        return self._add(None, (), value, False)
+
+    def size(self, size: torch.SymInt) -> Any:
+        """A symbolic size, as maths on the symbols of the batch's shape."""
+        formula = expression(size)
+        symbols = tuple(formula.free_symbols)
+        if not all(symbol in self.symbols for symbol in symbols):
+            return int(size)
+        return self.apply(_Formula(formula, symbols), *(self.symbols[s] for s in symbols))
+
+    def measure(self, tensor: torch.Tensor) -> Expr:
+        """The tensor's elements, as a flat list."""
+        kind = complex if tensor.is_complex() else float if tensor.is_floating_point() else int
+        return self._add(None, (tensor,), True if tensor.dtype == torch.bool else kind(1), True)
+
+    def apply(self, fn: Callable[..., Any], *args: Any) -> Any:
+        """`fn(*args)`: an `Expr` if any argument is one. Equal maths is recorded once."""
+        exprs = [arg for arg in args if type(arg) is Expr]
+        if not exprs:
+            return fn(*args)
+        key = (fn, *(arg if type(arg) is Expr else repr(arg) for arg in args))
+        if key not in self._shared:
+            values = [arg.value if type(arg) is Expr else arg for arg in args]
+            measured = any(expr.measured for expr in exprs)
+            value = _example(fn, values) if measured else fn(*values)
+            self._shared[key] = self._add(fn, args, value, measured)
+        return self._shared[key]
+
+    def pin(self, expr: Any) -> Any:
+        if type(expr) is not Expr:
+            return expr
+        if expr.measured:
+            self._unknowable(expr)
+        if expr.pinned is None:
+            expr.pinned = self._where()
+        return expr.value
+
+    def wrap(self, expr: Any) -> Any:
+        """What the step gets for an expression."""
+        if type(expr) is not Expr:
+            return expr
+        if not expr.measured and (type(expr.value) is bool or not is_number(expr.value)):
+            return self.pin(expr)
+        scalar = Scalar(self, expr)
+        self.scalars[id(scalar)] = scalar
+        return scalar
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float)
+
+
+def _example(fn: Callable[..., Any], values: list[Any]) -> Any:
+    if fn is operator.getitem:
+        return values[0]
+    try:
+        return fn(*values)
+    except (ArithmeticError, ValueError):
+        return 1.0
+
+
+def evaluate(expr: Expr, values: list[Any]) -> Any:
+    assert expr.fn is not None
+    return expr.fn(*[values[arg.index] if type(arg) is Expr else arg for arg in expr.args])
+
+
+def unwrap(value: Any) -> Any:
+    return value.expr if type(value) is Scalar else value
+
+
+def pinned(value: Any) -> Any:
+    return value.tape.pin(value.expr) if type(value) is Scalar else value
+
+
+def lazily(fn: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function of numbers, on the tape if any of them is a `Scalar`."""
+    tape = next((arg.tape for arg in args if type(arg) is Scalar), None)
+    if tape is None:
+        return fn(*args)
+    if not all(is_number(arg) or type(arg) is torch.SymInt for arg in args):
+        return fn(*map(pinned, args))
+    operands = [tape.size(arg) if type(arg) is torch.SymInt else unwrap(arg) for arg in args]
+    return tape.wrap(tape.apply(fn, *operands))
+
+
+class Scalar:
+    """Not a subclass of float: C code would read the value of one without a trace."""
+
+    __slots__ = ("expr", "tape")
+
+    def __init__(self, tape: Tape, expr: Expr) -> None:
+        self.tape = tape
+        self.expr = expr
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # what `isinstance` falls back on
+        return type(self.expr.value)
+
+    @classmethod
+    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Lets torch's argument parser accept a Scalar. The trace's function mode goes first.
+        return fn(*map(pinned, args), **{k: pinned(v) for k, v in (kwargs or {}).items()})
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "__call__" and not kwargs:
+            return lazily(ufunc, *args)
+        return getattr(ufunc, method)(*map(pinned, args), **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or not hasattr(self.expr.value, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        return getattr(pinned(self), name)
+
+    def __bool__(self) -> bool:
+        return bool(pinned(lazily(bool, self)))
+
+    def __float__(self) -> float:
+        return float(pinned(self))
+
+    def __int__(self) -> int:
+        return int(pinned(lazily(int, self)))
+
+    def __index__(self) -> int:
+        if not isinstance(self.expr.value, int):
+            raise TypeError("'float' object cannot be interpreted as an integer")
+        return int(pinned(self))
+
+    def __hash__(self) -> int:
+        return hash(pinned(self))
+
+    def __round__(self, *digits: int) -> Any:
+        return lazily(round, self, *digits)
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other  # type: ignore[operator]
+
+    def __copy__(self) -> Scalar:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Scalar:
+        return self
+
+    def __format__(self, spec: str) -> str:
+        spec = str(spec)
+        return self.tape.text(self, lambda value: format(value, spec))
+
+    def __repr__(self) -> str:
+        return self.tape.text(self, repr)
+
+
+def _unary(fn: Callable[[Any], Any]) -> Callable[[Scalar], Any]:
+    return lambda self: lazily(fn, self)
+
+
+def _binary(fn: Callable[[Any, Any], Any], reflected: bool = False) -> Callable[..., Any]:
+    def method(self: Scalar, other: Any) -> Any:
+        if isinstance(other, torch.Tensor) or other is None or isinstance(other, Expr):
+            return NotImplemented
+        return lazily(fn, other, self) if reflected else lazily(fn, self, other)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"):
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, f"__{_name}__")))
+    setattr(Scalar, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in ("lshift", "rshift"):
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
+    setattr(Scalar, f"__r{_name}__", _binary(getattr(operator, _name), reflected=True))
+for _name in ("lt", "le", "gt", "ge", "eq", "ne"):
+    setattr(Scalar, f"__{_name}__", _binary(getattr(operator, _name)))
+for _fn in (operator.neg, operator.pos, operator.invert, abs, math.floor, math.ceil, math.trunc):
+    setattr(Scalar, f"__{_fn.__name__}__", _unary(_fn))

@@ -1,0 +1,108 @@
+"""`print` and logging inside the step, kept so that each call repeats them with its own values."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from spmd.capture.frames import unwatched
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import OURS, Origins, Retrace
+from spmd.capture.scalars import Scalar, pinned
+from spmd.capture.standins import Untouchable
+
+# Stands in a string for a value that is not known yet. These are private-use characters.
+_GAP = re.compile("\ue000([0-9]+)\ue001")
+LOG_METHODS = ("debug", "info", "warning", "error", "critical", "log")
+
+
+def has_gap(text: str) -> bool:
+    return _GAP.search(text) is not None
+
+
+@dataclass(frozen=True)
+class Utterance:
+    say: Callable[..., None]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def utter(utterances: list[Utterance], gaps: list[tuple[Any, Callable[[Any], str]]]) -> None:
+    def fill(match: re.Match[str]) -> str:
+        value, show = gaps[int(match[1])]
+        return show(value)
+
+    for each in utterances:
+        each.say(*(_GAP.sub(fill, a) if type(a) is str else a for a in each.args), **each.kwargs)
+
+
+class Speech:
+    def __init__(self, origins: Origins, lessons: Lessons) -> None:
+        self.utterances: list[Utterance] = []
+        self.gaps: list[tuple[Any, Callable[[Any], str]]] = []
+        self._origins = origins
+        self._lessons = lessons
+        self._unspoken: dict[int, BaseException] = {}
+
+    def text(self, value: Any, show: Callable[[Any], str]) -> str:
+        """The text of a tensor or a Scalar: a gap, to be filled if the string is printed."""
+        is_known = type(value) is Scalar and not value.expr.measured
+        if is_known and self._lessons.pin_text:
+            return show(pinned(value))
+        self._unspoken[len(self.gaps)] = (
+            Retrace()
+            if is_known
+            else self._origins.error(
+                "formats a tensor's value as text that is not just printed or logged",
+                "Return the tensor and format it outside the step.",
+            )
+        )
+        self.gaps.append(
+            (value.detach().clone() if isinstance(value, torch.Tensor) else value, show)
+        )
+        return f"\ue000{len(self.gaps) - 1}\ue001"
+
+    def _keep(self, say: Callable[..., None], args: Any, kwargs: dict[str, Any]) -> None:
+        for arg in args:
+            for gap in _GAP.findall(arg) if type(arg) is str else ():
+                self._unspoken.pop(int(gap), None)
+        self.utterances.append(Utterance(say, tuple(args), kwargs))
+
+    def print(self, *values: Any, file: Any = None, **options: Any) -> None:
+        args = [value if type(value) is Untouchable else str(value) for value in values]
+        if file is sys.stderr:
+            self._keep(lambda *a, **k: print(*a, file=sys.stderr, **k), args, options)
+        else:
+            self._keep(print, args, options | {"file": None if file is sys.stdout else file})
+
+    def log(
+        self, method: Callable[..., None], logger: logging.Logger, *args: Any, **kw: Any
+    ) -> None:
+        caller = sys._getframe()
+        while caller.f_back and caller.f_code.co_filename.startswith((OURS, logging.__file__)):
+            caller = caller.f_back
+        if not self._origins.is_users(caller.f_code.co_filename):
+            with unwatched():  # a library's notice, which once is enough of
+                return method(logger, *args, **kw)
+        args = tuple(a.detach().clone() if isinstance(a, torch.Tensor) else a for a in args)
+        self._keep(lambda *a, **k: method(logger, *a, **k), args, kw)
+
+    def check(self, stored_gap: bool = False, failed: bool = False) -> None:
+        """Stops the trace if a gap went anywhere but into print or a log."""
+        reasons = list(self._unspoken.values())
+        if not self._lessons.pin_text and (stored_gap or any(type(r) is Retrace for r in reasons)):
+            self._lessons.pin_text = True
+            raise Retrace
+        if reasons and not failed:
+            raise reasons[0]
+        if stored_gap:
+            self._origins.refuse(
+                "keeps or returns text made from a tensor's value",
+                "Return the tensor and format it outside the step.",
+            )

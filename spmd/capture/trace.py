@@ -1,0 +1,285 @@
+"""Runs the step once on fake tensors, with everything in place that watches it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spmd import ir
+from spmd._torch import tracing
+from spmd.capture.assembly import Assembly
+from spmd.capture.builder import Builder, ancestors, is_random
+from spmd.capture.captured import Captured
+from spmd.capture.frames import DRAW_OUTSIDE, Frames
+from spmd.capture.functions import Functions
+from spmd.capture.gradients import Gradients
+from spmd.capture.guard import Guard
+from spmd.capture.heap import Heap
+from spmd.capture.inputs import Batch, Inputs, Where
+from spmd.capture.lessons import Lessons
+from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, Retrace
+from spmd.capture.outcome import Outcome
+from spmd.capture.patches import wrapped
+from spmd.capture.randomness import Draws
+from spmd.capture.recorder import Recorder
+from spmd.capture.results import Results
+from spmd.capture.scalars import Expr, Tape
+from spmd.capture.speech import LOG_METHODS, Speech
+from spmd.ir import Role
+from spmd.override import Override, replacements
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of the step."""
+
+    step: Callable[..., Any]
+    arguments: dict[str, Any]
+    positional: int  # how many of the arguments, from the first, are passed by position
+    batches: list[Batch]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What stays the same for all traces of a step."""
+
+    lessons: Lessons
+    overrides: Sequence[Override]
+    device: torch.device  # where tensors that are still on the meta device will be
+    prepare_optimizer: Callable[[torch.optim.Optimizer], None]
+
+
+def capture(call: Call, symbols: list[Hashable], setting: Setting) -> Captured:
+    """`symbols` has an entry for each of the batches' sizes: None, or a key for its symbol."""
+    while True:  # each retrace follows a new lesson, and there are only so many
+        with contextlib.suppress(Retrace):
+            return _Trace(call, symbols, setting).run()
+
+
+def is_tracing() -> bool:
+    return any(isinstance(mode, Recorder) for mode in tracing.dispatch_modes())
+
+
+class _Trace:
+    def __init__(self, call: Call, symbols: list[Hashable], setting: Setting) -> None:
+        self._call = call
+        self._setting = setting
+        self._replacements: list[tuple[nn.Module, str, nn.Module, str]] = []
+        self._synced: dict[int, int] = {}
+        origins = self._origins = Origins(call.step)
+        self._speech = Speech(origins, setting.lessons)
+        self._tape = Tape(lambda: origins.current().source, self._unknowable, self._speech.text)
+        self._builder = Builder(tracing.new_fake_mode(), self._tape)
+        self._draws = Draws(origins)
+        self._recorder = Recorder(self._builder, origins, self._draws, self._stray)
+        self._gradients = Gradients(self._recorder, origins)
+        self._functions = Functions(
+            self._recorder, self._tape, origins, self._gradients, self._stray
+        )
+        self._inputs = Inputs(
+            self._recorder, self._gradients, self._tape, origins, setting.lessons, setting.device
+        )
+        self._inputs.expect(call.batches, symbols)
+        self._heap = Heap(self._inputs, self._tape, origins, setting.lessons, self._prepare)
+
+    def run(self) -> Captured:
+        heap, lessons = self._heap, self._setting.lessons
+        try:
+            with self._draws.following():
+                result = self._run_step()
+            if self._origins.stopped:
+                raise self._origins.stopped
+            changes = heap.changes()
+        except Exception as error:
+            if isinstance(self._origins.stopped, Retrace):
+                raise Retrace from None
+            if heap.sealed and not self._origins.stopped:  # C code may have met a stand-in
+                lessons.needed |= heap.sealed
+                raise Retrace from None
+            self._speech.check(failed=True)
+            raise self._explained(error) from error.__cause__
+        finally:
+            heap.restore()
+            torch.clear_autocast_cache()
+        with self._recorder.editing():
+            return self._conclude(result, changes)
+
+    def _explained(self, error: Exception) -> BaseException:
+        if isinstance(error, tracing.VALUE_DEPENDENT_ERRORS):
+            what = "needs in Python a size or value that depends on a tensor's values"
+            fix = "Keep it as tensor maths: a mask and torch.where, not a loop or a branch."
+            return self._origins.error(what, fix, error)
+        if isinstance(error, tracing.UnsupportedOperator):
+            what = f"calls {error.func}, which cannot run without data"
+            fix = "Give it a shape function with torch.library.register_fake, or use an Override."
+            return self._origins.error(what, fix, error)
+        return self._origins.stopped or error
+
+    def _run_step(self) -> Any:
+        call, heap = self._call, self._heap
+        with heap.reading():
+            self._arguments = heap.arguments(dict(call.arguments))
+        step = heap.root(call.step, Where(""))
+        for name, hooks in tracing.GLOBAL_HOOKS.items():
+            heap.root(hooks, Where(name))
+        self._apply_replacements()
+        values = list(self._arguments.value.items())
+        args, kwargs = values[: call.positional], values[call.positional :]
+        with self._watching():
+            return step(*(value for _, value in args), **dict(kwargs))
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        frames = Frames(
+            self._origins, self._heap.enter, {"print": self._speech.print, "id": self._id}
+        )
+        contexts = [
+            torch.compiler.set_stance("force_eager"),
+            torch.autograd.set_multithreading_enabled(False),
+            tracing.replayable_views(),
+            wrapped(nn.Module, "__call__", self._call_module),
+            wrapped(*tracing.BACKWARD_ENTRY, self._run_backward),
+            wrapped(torch.compiler, "is_compiling", _is_compiling),
+            *(wrapped(logging.Logger, name, self._speech.log) for name in LOG_METHODS),
+            *(wrapped(np.random, name, self._refuse_numpy) for name in _numpy_draws()),
+            *([tracing.enable_python_dispatcher()] if self._inputs.symbols else []),
+            self._builder.fake_mode,
+            self._recorder,
+            self._functions,
+            frames.watching(),
+        ]
+        with contextlib.ExitStack() as stack:
+            for context in contexts:
+                stack.enter_context(context)
+            yield
+
+    def _stray(self, tensor: Tensor) -> Tensor:
+        return self._heap.stray(tensor)
+
+    def _id(self, value: Any) -> int:
+        found = self._heap.known.get(id(value))
+        return id(found[0].value if found else value)
+
+    def _refuse_numpy(self, *args: Any, **kwargs: Any) -> NoReturn:
+        what = "draws NumPy random numbers, which a compiled step would do only once"
+        self._origins.refuse(what, DRAW_OUTSIDE)
+
+    def _prepare(self, value: Any, path: str) -> None:
+        if isinstance(value, nn.Module):
+            for parent, name, child, fqn in replacements(value, self._setting.overrides):
+                self._replacements.append((parent, name, child, f"{path}.{fqn}"))
+        else:
+            self._setting.prepare_optimizer(value)
+
+    def _apply_replacements(self) -> None:
+        while self._replacements:
+            self._heap.replace_child(*self._replacements.pop(0))
+
+    def _call_module(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        self._apply_replacements()
+        stack = self._origins.modules
+        if not stack and not self._origins.backward_depth:
+            self._sync_buffers(module)
+        stack.append(self._heap.module_paths.get(id(module), stack[-1] if stack else ""))
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            stack.pop()
+
+    def _sync_buffers(self, module: nn.Module) -> None:
+        """A buffer that an earlier forward pass wrote takes rank 0's value again, as under DDP."""
+        with self._heap.reading():
+            buffers = [b for b in module.buffers() if id(b) in self._inputs.given]
+        for buffer in buffers:
+            given = self._inputs.given[id(buffer)]
+            with self._recorder.editing() as builder:
+                value = self._recorder.value(buffer)
+                is_synced = given.initial is given.node or given.node is None
+                if not is_synced and getattr(value, "target", None) is not ir.sync_buffer:
+                    builder.origin = ir.Origin("forward", "", builder.origin.source)
+                    self._recorder.write(buffer, builder.mark(ir.sync_buffer, value))
+
+    def _run_backward(self, run: Any, *args: Any, **kwargs: Any) -> Any:
+        # The function mode is off inside `backward`, but hooks and recomputation need it.
+        with self._gradients.backward(), self._functions:
+            return run(*args, **kwargs)
+
+    def _unknowable(self, expr: Expr) -> NoReturn:
+        """Python can have a value after all if it comes from a few single numbers in tensors."""
+        with self._recorder.editing() as builder:
+            nodes = [builder.node(self._recorder.value(t)) for t in _measured_tensors(expr)]
+        by_node = {given.node: given for given in self._inputs.given.values()}
+        on_host, lessons = {}, self._setting.lessons
+        for node in (each for start in nodes for each in ancestors(start)):
+            given = by_node.get(node)
+            is_single = isinstance(node.meta["val"], Tensor) and node.meta["val"].dim() == 0
+            is_data = given and (given.fake.requires_grad or given.where.role is Role.GRADIENT)
+            if not is_single or is_data or is_random(node.target, node.args, node.kwargs):
+                self._origins.refuse(READS_A_VALUE, USE_WHERE)
+            if given and given.read.path not in lessons.on_host:
+                on_host[given.read.path] = True
+        if not on_host:
+            self._origins.refuse(READS_A_VALUE, USE_WHERE)
+        lessons.on_host.update(on_host)
+        self._origins.stop(Retrace())
+
+    def _conclude(self, result: Any, changes: list[Any]) -> Captured:
+        heap, inputs, lessons = self._heap, self._inputs, self._setting.lessons
+        assembly = Assembly(self._recorder, inputs, self._origins)
+        outcome = Outcome()
+        results = Results(outcome, assembly, heap, inputs, self._origins, self._speech)
+        results.learn(changes, lessons)
+        results.add_gradients(self._gradients, self._recorder)
+        results.add(result, changes)
+        measured = results.add_measurements()
+        graph = assembly.finish(self._gradients.markers, lessons)
+        kept = set(map(id, outcome.reads.values()))
+        return Captured(
+            graph=graph,
+            guard=Guard(self._arguments, heap.roots),
+            outcome=outcome,
+            fake_mode=self._builder.fake_mode,
+            exprs=self._tape.exprs,
+            leaves=inputs.numbers,
+            shared=[expr for expr in inputs.numbers if expr in inputs.shared],
+            measured=measured,
+            symbols={expr: node.meta["val"] for node, expr in inputs.symbols.items()},
+            pattern=inputs.pattern,
+            modules=heap.modules,
+            optimizers=heap.optimizers,
+            dropped=[read for read in results.dropped if id(read) not in kept],
+            twins=inputs.twins,
+            creates_state=results.creates_state,
+            is_random=any(is_random(n.target, n.args, n.kwargs) for n in graph.gm.graph.nodes),
+        )
+
+
+def _measured_tensors(expr: Expr) -> Iterator[Tensor]:
+    for arg in expr.args:
+        if isinstance(arg, Tensor):
+            yield arg
+        elif type(arg) is Expr and arg.measured:
+            yield from _measured_tensors(arg)
+
+
+def _is_compiling(original: Callable[[], bool]) -> bool:
+    """Libraries then skip reads that only save work. torch's optimizers must keep their maths."""
+    return original() or not sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+
+
+@functools.cache
+def _numpy_draws() -> list[str]:
+    return [
+        name
+        for name, fn in vars(np.random).items()
+        if isinstance(getattr(fn, "__self__", None), np.random.RandomState) or name == "default_rng"
+    ]

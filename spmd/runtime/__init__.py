@@ -1,0 +1,1 @@
+"""Runs compiled programs: the cache, the agreement between ranks and the buffers."""

@@ -1,0 +1,226 @@
+"""One captured variant of a step, taken from graph to something that runs on this rank."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from spmd import ir, sharded
+from spmd._torch import tracing
+from spmd.backends import Backend
+from spmd.capture.assembly import Source
+from spmd.capture.captured import Captured
+from spmd.capture.reads import Read, TensorRead, memory_format
+from spmd.capture.scalars import Expr
+from spmd.ir import Role
+from spmd.modes import ParallelMode, Partitioned
+from spmd.override import Override
+from spmd.passes.dedup import dedup_collectives
+from spmd.runtime import transforms
+from spmd.runtime.buffers import BufferPool
+from spmd.runtime.executable import Executable
+from spmd.runtime.optimizers import forbid_unreduced_step
+from spmd.runtime.state import Slot, State, local_value
+from spmd.sizes import expression
+
+
+@dataclass(frozen=True)
+class Options:
+    mode: ParallelMode
+    backend: Backend
+    overrides: Sequence[Override]
+    gm_transformation: Callable[[fx.GraphModule], Any] | None
+
+
+@dataclass
+class Compiled:
+    """The latest program of a step, for users to look at."""
+
+    gm: Any
+    mod: nn.Module | None
+    opt: torch.optim.Optimizer | None
+    flat_state: list[Tensor] = field(repr=False)
+
+
+class Program:
+    def __init__(self, captured: Captured, options: Options, ambient: Hashable) -> None:
+        self.captured = captured
+        self.ambient = ambient
+        self.executable: Executable | transforms.Opaque | None = None
+        self.compiled: Compiled | None = None
+        self.joined = options.mode.joined_ranks
+        self._options = options
+        gm, sources = captured.graph.gm, captured.graph.sources
+        self.inputs = ir.inputs(gm.graph)
+        self.used = {info.name for node, info in self.inputs.items() if node.users}
+        self.kinds = [
+            [info.name, list(node.meta["val"].shape), str(node.meta["val"].dtype)]
+            for node, info in self.inputs.items()
+            if info.role <= Role.BUFFER
+        ]
+        self.literals = _literals(gm.graph)
+        output = gm.graph.output_node()
+        results: list[ir.Result] = output.meta["results"]
+        shapes = [getattr(getattr(n, "meta", {}).get("val"), "shape", None) for n in output.args[0]]  # type: ignore[union-attr]
+        self._accumulates = any(result.accumulating for result in results)
+
+        partitioned = options.mode.partition(gm)
+        if not isinstance(partitioned, Partitioned):
+            raise TypeError(
+                f"{type(options.mode).__name__}.partition must return what another mode's "
+                f"partition returns, not {type(partitioned).__name__}."
+            )
+        self.partitioned = partitioned
+        self._wrapped = [(i, p, shapes[i]) for i, p in enumerate(partitioned.outputs) if p]
+        entries = [
+            (sources[info.name], info, placements)
+            for info, placements in zip(self.inputs.values(), partitioned.inputs, strict=True)
+        ]
+        slots = [Slot(*e) for e in entries if e[1].role.is_state and isinstance(e[0], TensorRead)]  # type: ignore[arg-type]
+        self.state = State(captured, slots, options.mode)
+        self._state: list[Source] = [source for source, info, _ in entries if info.role.is_state]
+        self._rest = [self._feeder(*entry) for entry in entries if not entry[1].role.is_state]
+        self._written_arguments = [
+            (index, source)
+            for index, (source, info, _) in enumerate(entries[len(self._state) :])
+            if info.name in captured.graph.written
+        ]
+        self._is_bound = False
+
+    def _feeder(self, source: Any, info: ir.Input, placements: Any) -> Callable[[list[Any]], Any]:
+        """A function from the tape's values to a placeholder's value."""
+        if info.role is Role.SIZE:
+            return lambda values: values[source.index]
+        if info.role is Role.SCALAR:
+            with torch.inference_mode(False):
+                scalar = torch.zeros((), dtype=torch.float64, device="cpu")
+            return lambda values: scalar.fill_(values[source.index])
+        if info.role is Role.BATCH:
+            layout = memory_format(source.value)
+            return lambda values: source.value.detach().contiguous(memory_format=layout)
+        return lambda values: local_value(source.value, placements, self._options.mode).detach()
+
+    def _flat_state(self) -> list[Tensor]:
+        return [sharded.local(s.value) if isinstance(s, Read) else s for s in self._state]  # type: ignore[misc]
+
+    def finish(self, backend: Backend, pool: BufferPool) -> None:
+        """Compiles the graph, once the state is laid out."""
+        options, gm = self._options, self.partitioned.gm
+        for node in list(gm.graph.nodes):
+            if ir.is_write(node) and node.args[0] is node.args[1]:
+                gm.graph.erase_node(node)
+        gm = dedup_collectives(gm) or gm
+        flat_state = self._flat_state()
+        sources = dict(zip(map(id, flat_state), self._state, strict=True))
+        gm = transforms.apply_overrides(gm, flat_state, options.overrides, self.captured.fake_mode)
+        self._state = [sources.get(id(tensor), tensor) for tensor in flat_state]
+        name = f"{type(options.mode).__name__}.transform_and_compile"
+        module = gm = transforms.checked(options.mode.transform_and_compile(gm), name)
+        if options.gm_transformation is not None:
+            module = options.gm_transformation(gm)
+            if not callable(module):
+                raise TypeError(
+                    f"`gm_transformation` must return the module, not {type(module).__name__}."
+                )
+            if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
+                module.recompile()
+        if transforms.is_graph(module):
+            self.executable = Executable(module, backend, pool, once=self.captured.creates_state)
+        else:
+            self.executable = transforms.Opaque(module, gm)
+        self.captured.seal()
+        self.compiled = Compiled(module, None, None, flat_state)
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it can run on the tensors that it last matched, with no help from other ranks."""
+        reads = self.captured.guard.moved if self._is_bound else self.state.slots
+        return self.executable is not None and self.state.is_ready(reads)
+
+    def bind(self) -> None:
+        assert self.executable is not None and self.compiled is not None
+        captured = self.captured
+        if not self._is_bound or not captured.guard.moved.isdisjoint(self.state.slots):
+            self.state.check_memory()
+            self.compiled.flat_state = self._flat_state()
+            with torch.inference_mode(False):
+                self.executable.bind(self.compiled.flat_state)
+            self.compiled.mod = next((read.value for read in captured.modules.values()), None)
+            self.compiled.opt = next((read.value for read in captured.optimizers), None)
+            self._is_bound = True
+            captured.guard.settle()
+        captured.guard.moved.clear()
+
+    def run(self, values: list[Any], last: bool) -> Any:
+        assert self.executable is not None
+        captured, mode = self.captured, self._options.mode
+        if isinstance(self.executable, transforms.Opaque):
+            self.executable.last_iter = last
+        for read in captured.dropped:
+            read.parent.value.grad = None  # type: ignore[union-attr]
+            captured.guard.release(read)
+        with torch.inference_mode(False), torch.no_grad(), tracing.no_autocast():
+            rest = [feed(values) for feed in self._rest]
+            with self._own_random_stream():
+                outputs = self.executable(*rest)
+            for index, source in self._written_arguments:
+                target = sharded.local(source.value)  # type: ignore[union-attr]
+                if target.data_ptr() != rest[index].data_ptr():
+                    target.copy_(rest[index])
+            for index, placements, shape in self._wrapped:
+                outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
+            result = captured.finish(outputs, values)
+        if self._accumulates and mode.mesh is not None and mode.mesh.size() > 1:
+            for read in captured.optimizers:
+                forbid_unreduced_step(read.value)
+        return result
+
+    @contextlib.contextmanager
+    def _own_random_stream(self) -> Iterator[None]:
+        """The rows of a joined batch need different noise, even if all ranks have one seed."""
+        mode = self._options.mode
+        if not self.captured.is_random or len(self.joined) == 1:
+            yield
+            return
+        assert mode.mesh is not None
+        seed = int(torch.randint(1 << 62, (), device="cpu")) + mode.mesh.get_rank()
+        generators = [torch.default_generator]
+        if mode.device.type != "cpu":
+            generators.append(
+                torch.get_device_module(mode.device).default_generators[mode.device.index]
+            )
+        states = [generator.get_state() for generator in generators]
+        for generator in generators:
+            generator.manual_seed(seed)
+        try:
+            yield
+        finally:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+
+    def ragged_problem(self, positions: list[bool]) -> str | None:
+        """Why the ranks cannot differ in the marked ones of the batches' sizes, if they cannot."""
+        symbols = set()
+        for is_ragged, size in zip(positions, self.captured.pattern, strict=True):
+            if is_ragged:
+                symbol = expression(self.captured.symbols[size] if isinstance(size, Expr) else size)
+                if not symbol.is_Symbol:
+                    return f"The step needs that size to be the constant {symbol}."
+                symbols.add(symbol)
+        return self.partitioned.ragged_problem(symbols) if symbols else None
+
+
+def _literals(graph: fx.Graph) -> list[str]:
+    """The Python numbers that were baked into the graph's maths, each with its line."""
+    found = set()
+    for node in graph.nodes:
+        is_maths = torch.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_maths or node.target is torch.ops.aten.full.default:
+            numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int | float)]
+            found.update(f"{number!r} at {node.meta['origin'].source}" for number in numbers)
+    return sorted(found)

@@ -1,0 +1,115 @@
+"""The real tensors behind a program's state placeholders."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from spmd import ir, sharded
+from spmd.capture import holders
+from spmd.capture.captured import Captured
+from spmd.capture.reads import Read, TensorRead
+from spmd.errors import TraceError
+from spmd.ir import Role
+from spmd.modes import ParallelMode
+from spmd.runtime.optimizers import follow_successors
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tensor of the user's, and how the program wants it laid out."""
+
+    read: TensorRead
+    info: ir.Input
+    placements: Any
+
+    @property
+    def needs_sync(self) -> bool:
+        return self.info.role <= Role.BUFFER and sharded.needs_sync(self.read.value)
+
+    @property
+    def is_laid_out(self) -> bool:
+        tensor = self.read.value
+        placements = tuple(tensor.placements) if isinstance(tensor, DTensor) else None
+        return not tensor.is_meta and placements == (self.placements and tuple(self.placements))
+
+
+class State:
+    def __init__(self, captured: Captured, slots: list[Slot], mode: ParallelMode) -> None:
+        self.slots = {slot.read: slot for slot in slots}
+        self._captured = captured
+        self._mode = mode
+
+    def is_ready(self, reads: Iterable[Read]) -> bool:
+        slots = (self.slots[read] for read in reads if read in self.slots)  # type: ignore[index]
+        return all(slot.is_laid_out and not slot.needs_sync for slot in slots)
+
+    def unsynced(self) -> list[int]:
+        return [i for i, slot in enumerate(self.slots.values()) if slot.needs_sync]
+
+    def adopt(self, unsynced: set[int]) -> None:
+        """Lays the tensors out. Those at the given indices take rank 0's values. Collective."""
+        slots = list(self.slots.values())
+        if not unsynced and all(slot.is_laid_out for slot in slots):
+            return
+        tensors = sharded.adopt(
+            {name: read.value for name, read in self._captured.modules.items()},
+            [slot.read.value for slot in slots],
+            [slot.placements for slot in slots],
+            self._mode.mesh,
+            self._mode.device,
+            [index in unsynced for index in range(len(slots))],
+        )
+        for slot, tensor in zip(slots, tensors, strict=True):
+            if tensor is not slot.read.value:
+                slot.read.forms.append(slot.read.form(tensor))
+                for read in (slot.read, *slot.read.aliases):
+                    holders.replace(read, tensor)
+        for read in self._captured.optimizers:
+            follow_successors(read.value)
+
+    def check_memory(self) -> None:
+        """The graph takes its inputs to be apart, so a tensor that it writes must overlap none."""
+        for read, first in self._captured.twins:
+            if read.value.data_ptr() != sharded.local(first.value).data_ptr():
+                raise TraceError(
+                    f"{read.path} was a view of {first.path}, and no longer is.\n"
+                    "  Read it from the model inside the step."
+                )
+        spans = sorted(
+            (*_span(sharded.local(slot.read.value)), slot.info.name) for slot in self.slots.values()
+        )
+        written = self._captured.graph.written
+        previous = ("", 0, 0, "")
+        for span in spans:
+            overlaps = span[0] == previous[0] and span[1] < min(previous[2], span[2])
+            if overlaps and written & {span[3], previous[3]}:
+                raise TraceError(
+                    f"{previous[3]} and {span[3]} share memory, and the step writes to it.\n"
+                    "  Use one tensor for both, or give each its own memory with clone()."
+                )
+            if span[0] != previous[0] or span[2] > previous[2]:
+                previous = span
+
+
+def _span(tensor: Tensor) -> tuple[str, int, int]:
+    length = tensor.numel()
+    if length and not tensor.is_contiguous():
+        length = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.data_ptr()
+    return tensor.device.type, start, start + length * tensor.element_size()
+
+
+def local_value(value: Tensor, placements: Any, mode: ParallelMode) -> Tensor:
+    """This rank's part of an argument."""
+    if isinstance(value, DTensor):
+        return sharded.local(value)
+    if placements is None or mode.mesh is None:
+        return value
+    with torch.no_grad():
+        return sharded.local_piece(value, mode.mesh, placements).contiguous()

@@ -1,0 +1,256 @@
+"""A decorated step: picks or builds the program for each call, in agreement with the other ranks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import time
+import warnings
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from spmd import backends
+from spmd._torch import tracing
+from spmd.capture.inputs import Batch
+from spmd.capture.lessons import Lessons
+from spmd.capture.trace import Call, Setting, capture
+from spmd.errors import PartitionError, SpmdError
+from spmd.ranks import channel, ensure_process_group, lost_ranks_explained
+from spmd.runtime.agreement import Facts, digest
+from spmd.runtime.batches import Batches, Position, describe, positions
+from spmd.runtime.buffers import BufferPool
+from spmd.runtime.optimizers import follow_successors
+from spmd.runtime.program import Compiled, Options, Program
+
+log = logging.getLogger("spmd")
+
+MAX_PROGRAMS = 64  # the least recently used ones beyond this are dropped
+_PAD = "Pad to one length on all ranks, or use spmd.DataParallel, where shapes may differ."
+
+
+@dataclass(eq=False)
+class _Entry:
+    program: Program
+    facts: Facts
+    _problems: dict[tuple[bool, ...], str | None] = field(default_factory=dict)
+
+    def ragged_problem(self, batches: list[Batch], ragged: Any) -> str | None:
+        marked = tuple(position in ragged for position in positions(batches))
+        if marked not in self._problems:
+            self._problems[marked] = self.program.ragged_problem(list(marked))
+        return self._problems[marked]
+
+
+_Match = tuple[_Entry, list[Any]]
+
+
+def _ambient(positional: int) -> Hashable:
+    """The settings of torch that a trace depends on."""
+    cuda = torch.backends.cuda
+    return (
+        positional,
+        torch.is_grad_enabled(),
+        torch.get_default_dtype(),
+        tracing.autocast_state(),
+        (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
+    )
+
+
+def positional_names(fn: Callable[..., Any]) -> list[str]:
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    return [p.name for p in inspect.signature(fn).parameters.values() if p.kind in kinds]
+
+
+class Step:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        options: Options,
+        batch_dims: Mapping[str, int | None],
+        recompile_limit: int,
+    ) -> None:
+        self.compiled: Compiled | None = None
+        self._fn = fn
+        self._name: str = getattr(fn, "__name__", type(fn).__name__)
+        self._names = positional_names(fn)
+        self._options = options
+        self._limit = recompile_limit
+        self._batches = Batches(batch_dims, options.mode.input_batch_dim)
+        self._lessons = Lessons()
+        self._pool = BufferPool()
+        self._entries: list[_Entry] = []  # the most recently used first
+        self._compiles = 0
+        self._reason = ""  # why the last lookup found nothing
+
+    @functools.cached_property
+    def _joined(self) -> list[int]:
+        return self._options.mode.joined_ranks
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
+        names = [*self._names, *(f"args[{i}]" for i in range(len(self._names), len(args)))]
+        arguments = dict(zip(names, args, strict=False))
+        if arguments.keys() & kwargs.keys():
+            return self._fn(*args, **kwargs)  # for Python's own error
+        arguments.update(kwargs)
+        if not self._entries:
+            ensure_process_group()
+        entry, values = self._agreed(arguments, len(args)) or self._negotiate(arguments, len(args))
+        program = entry.program
+        self._entries.remove(entry)
+        if program.captured.creates_state:
+            self._reason = "the optimizer now has state"
+        else:
+            self._entries.insert(0, entry)
+        self.compiled = program.compiled
+        with lost_ranks_explained():
+            return program.run(values, last)
+
+    def _lookup(
+        self, arguments: dict[str, Any], positional: int, batches: list[Batch], ragged: Any = ()
+    ) -> _Match | None:
+        ambient = _ambient(positional)
+        sizes = [size for batch in batches for size in batch.sizes]
+        for entry in self._entries:
+            program, reason = entry.program, "grad mode, autocast or another torch setting changed"
+            if program.ambient == ambient:
+                values = program.captured.match(arguments, sizes)
+                reason = program.captured.reason
+                if values is not None:
+                    if not ragged or not entry.ragged_problem(batches, ragged):
+                        return entry, values
+                    reason = "the ranks' batches differ in shape"
+            if entry is self._entries[0]:
+                self._reason = reason
+        return None
+
+    def _agreed(self, arguments: dict[str, Any], positional: int) -> _Match | None:
+        """The usual call: one exchange shows that each rank has its program, and that they fit."""
+        control = channel()
+        try:
+            match, message = self._proposal(arguments, positional, control.rank, control.size)
+        except Exception:  # negotiating meets it again, and tells the other ranks
+            match, message = None, []
+        rows = control.exchange(self._name, message or [0, 0, 0, 0])
+        if match is None or not all(row[:2] == rows[0][:2] for row in rows):
+            return None
+        shapes, even_shapes = ({row[i] for row in rows} for i in (2, 3))
+        return (
+            match if len(shapes) == 1 or (len(even_shapes) == 1 and 0 not in even_shapes) else None
+        )
+
+    def _proposal(
+        self, arguments: dict[str, Any], positional: int, rank: int, size: int
+    ) -> tuple[_Match | None, list[int]]:
+        if not self._entries:
+            return None, []
+        is_joined = len(self._joined) > 1
+        batches: Any = self._batches.own(arguments, is_joined)
+        if is_joined:
+            batches = self._batches.as_last_joined(batches, self._joined.index(rank))
+        match = None if batches is None else self._lookup(arguments, positional, batches)
+        if match is None or not match[0].program.is_ready:
+            return None, []
+        entry, values = match
+        entry.program.bind()
+        shapes = even_shapes = 0
+        if is_joined:
+            sizes = [size for batch in batches for size in batch.sizes]
+            shapes, ragged = digest(sizes), self._batches.ragged
+            if ragged and not entry.ragged_problem(batches, ragged):
+                pairs = zip(sizes, positions(batches), strict=True)
+                even_shapes = digest([size for size, position in pairs if position not in ragged])
+        return match, [1, entry.facts.fingerprint(values) if size > 1 else 0, shapes, even_shapes]
+
+    def _negotiate(self, arguments: dict[str, Any], positional: int) -> _Match:
+        """Some rank needs a new program or has new tensors. All go on, or all raise."""
+        control, name = channel(), self._name
+        with control.together(name):
+            is_joined = len(self._joined) > 1
+            batches, ragged = self._batches.own(arguments, is_joined), dict[Position, str]()
+            if is_joined:
+                described = control.gather(name, describe(batches))
+                batches, ragged = self._batches.join(
+                    batches, {r: described[r] for r in self._joined}
+                )
+            match = self._lookup(arguments, positional, batches, ragged)
+            is_new = match is None
+            if is_joined:  # all trace together, so that their graphs bake in the same things
+                is_new = any(row[0] for row in control.exchange(name, [is_new]))
+                self._reason = self._reason if match is None else "another rank has to"
+            if match is None or is_new:
+                entry = self._trace(Call(self._fn, arguments, positional, batches), ragged)
+            else:
+                entry = match[0]
+            entry.facts.check_models(control, name)
+            self._match(entry, arguments, batches)
+            unsynced = control.gather(name, entry.program.state.unsynced())
+        entry.program.state.adopt({index for indices in unsynced for index in indices})
+        with control.together(name):
+            self._match(entry, arguments, batches)
+            if entry.program.executable is None:
+                self._finish(entry.program)
+                self._entries = [entry, *self._entries[: MAX_PROGRAMS - 1]]
+            values = self._match(entry, arguments, batches)
+            self._check_ragged(entry, batches, ragged)
+            entry.program.bind()
+            entry.facts.check_programs(control, name, values, thorough=is_new)
+        return entry, values
+
+    def _match(self, entry: _Entry, arguments: dict[str, Any], batches: list[Batch]) -> list[Any]:
+        captured = entry.program.captured
+        values = captured.match(arguments, [size for batch in batches for size in batch.sizes])
+        if values is None:
+            raise SpmdError(
+                f"While {self._name} was being compiled, {captured.reason}.\n"
+                "  Change what the step reads only between calls, and from the calling thread."
+            )
+        return values
+
+    def _trace(self, call: Call, ragged: dict[Position, str]) -> _Entry:
+        if self._reason:
+            log.info("%s is traced again: %s", self._name, self._reason)
+        options, start = self._options, time.perf_counter()
+        setting = Setting(self._lessons, options.overrides, options.mode.device, follow_successors)
+        try:
+            captured = capture(call, self._batches.symbols(call.batches), setting)
+        except Exception as error:
+            if ragged and not isinstance(error, SpmdError):
+                raise _unjoinable(ragged, f"{type(error).__name__}: {error}") from error
+            raise
+        program = Program(captured, options, _ambient(call.positional))
+        entry = _Entry(program, Facts(program))
+        self._check_ragged(entry, call.batches, ragged)
+        log.debug(
+            "%s was traced and partitioned in %.1f s", self._name, time.perf_counter() - start
+        )
+        return entry
+
+    def _check_ragged(
+        self, entry: _Entry, batches: list[Batch], ragged: dict[Position, str]
+    ) -> None:
+        problem = entry.program.ragged_problem([p in ragged for p in positions(batches)])
+        if problem:
+            raise _unjoinable(ragged, problem)
+
+    def _finish(self, program: Program) -> None:
+        count = self._compiles + (not program.captured.creates_state)
+        if count == self._limit + 1 and count > self._compiles:
+            warnings.warn(
+                f"{self._name} has been compiled {self._limit} times, which is its "
+                f"recompile_limit, so further variants run uncompiled. The last reason: "
+                f"{self._reason}. The logger 'spmd' gives each reason at level INFO.",
+                stacklevel=5,
+            )
+        program.finish(
+            self._options.backend if count <= self._limit else backends.eager, self._pool
+        )
+        self._compiles = count
+
+
+def _unjoinable(ragged: dict[Position, str], problem: str) -> PartitionError:
+    where = next(iter(ragged.values()))
+    return PartitionError(f"The ranks' batches cannot be joined: {where}.\n  {problem}\n  {_PAD}")

@@ -1,0 +1,74 @@
+"""The user's rewrites of this rank's graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, fx
+
+from spmd import ir
+from spmd._torch import tracing
+from spmd.override import Override
+from spmd.passes.signature import signature
+
+
+def apply_overrides(
+    gm: fx.GraphModule,
+    flat_state: list[Tensor],
+    overrides: Sequence[Override],
+    fake_mode: tracing.FakeTensorMode,
+) -> fx.GraphModule:
+    """Runs each override's transform. They may change `flat_state`."""
+    for override in overrides:
+        name = f"{type(override).__name__}.transform"
+        others = len(ir.placeholders(gm.graph)) - len(flat_state)
+        gm = checked(override.transform(gm, flat_state), name)
+        nodes = ir.placeholders(gm.graph)
+        if len(nodes) - len(flat_state) != others:
+            raise ValueError(
+                f"{name} left {len(flat_state)} tensors in flat_state for {len(nodes) - others} "
+                "state placeholders. Add or remove the two together."
+            )
+        for node, tensor in zip(nodes, flat_state, strict=False):
+            node.meta.setdefault("input", ir.Input(ir.Role.TENSOR, node.name))
+            node.meta.setdefault("val", fake_mode.from_tensor(tensor.detach(), static_shapes=True))
+    return gm
+
+
+def checked(result: Any, name: str) -> fx.GraphModule:
+    if not isinstance(result, fx.GraphModule):
+        raise TypeError(f"{name} must return the GraphModule, not {type(result).__name__}.")
+    result.recompile()
+    return result
+
+
+def is_graph(module: Any) -> bool:
+    """Whether calling the module does just what its graph says."""
+    if not isinstance(module, fx.GraphModule) or "forward" in vars(module):
+        return False
+    return all(node.target != "last_iter" for node in ir.placeholders(module.graph))
+
+
+class Opaque:
+    """Runs a transformed module that is more than its graph, as it is."""
+
+    def __init__(self, module: Callable[..., Any], before: fx.GraphModule) -> None:
+        self.signature = signature(before.graph)
+        self.last_iter = False
+        self._module = module
+        self._state: Sequence[Tensor] = ()
+        if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
+            self._accepts = True
+        else:
+            self._accepts = (
+                "last_iter" in inspect.signature(getattr(module, "forward", module)).parameters
+            )
+
+    def bind(self, state: Sequence[Tensor]) -> None:
+        self._state = state
+
+    def __call__(self, *rest: Any) -> list[Any]:
+        extra = {"last_iter": self.last_iter} if self._accepts else {}
+        return list(self._module(*self._state, *rest, **extra))

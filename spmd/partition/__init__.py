@@ -1,6 +1,7 @@
 """The partitioner: turns the captured step into one rank's program."""
 
 from spmd.partition.axis import Axis, Batches, Strategy, Style
-from spmd.partition.driver import Partitioned, partition, register_rule
+from spmd.partition.driver import Partitioned, partition
+from spmd.partition.rules import register_rule
 
 __all__ = ["Axis", "Batches", "Partitioned", "Strategy", "Style", "partition", "register_rule"]

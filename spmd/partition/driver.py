@@ -2,56 +2,71 @@
 
 from __future__ import annotations
 
+import functools
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import torch
+import sympy
 from torch import fx
 
-from spmd import collectives, ir
+from spmd import ir
 from spmd.partition.axis import Axis
+from spmd.partition.call import user_line
+from spmd.partition.layout import Layout, Shown
+from spmd.partition.localize import localize
+from spmd.partition.propagate import propagate
+from spmd.partition.ragged import ragged_problem
+from spmd.partition.refine import refine
+from spmd.partition.reshard import lower, reshard
+
+
+def _no_problem(symbols: set[sympy.Symbol]) -> str | None:
+    return None
 
 
 @dataclass
 class Partitioned:
-    gm: fx.GraphModule
-    inputs: list[Any]
-    outputs: list[Any]
-    fallbacks: list[str] = field(default_factory=list)
-    ragged_problem: Callable[[set[Any]], str | None] = lambda symbols: None
+    """One rank's program."""
 
-
-def register_rule(*args: Any, **kwargs: Any) -> None:
-    raise NotImplementedError
+    gm: fx.GraphModule  # with the placeholders and outputs of the captured step, at local shapes
+    # For each placeholder and each output: its placements if the user sees a DTensor, else None.
+    inputs: list[Shown]
+    outputs: list[Shown]
+    fallbacks: list[str] = field(default_factory=list)  # the ops that ran on replicated inputs
+    # Given the symbols whose values differ between joined ranks, says why they must not.
+    ragged_problem: Callable[[set[sympy.Symbol]], str | None] = _no_problem
 
 
 def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
-    graph = gm.graph
-    for node in list(graph.nodes):
-        if node.target not in (ir.read_grad, ir.sync_buffer):
-            continue
-        value = node.args[0]
-        for axis in axes:
-            if axis.size == 1:
-                continue
-            if not axis.per_rank or axis.strategy.style != "replicate":
-                raise NotImplementedError
-            if node.target is ir.read_grad:
-                steps = [
-                    (collectives.all_reduce, "sum", axis.group),
-                    (collectives.wait,),
-                    (torch.ops.aten.mul.Tensor, 1 / axis.size),
-                ]
-            else:
-                steps = [(collectives.broadcast, 0, axis.group), (collectives.wait,)]
-            for op, *rest in steps:
-                with graph.inserting_before(node):
-                    value = graph.call_function(op, (value, *rest))
-                value.meta.update(val=node.meta["val"], origin=node.meta.get("origin"))
-                value.meta["purpose"] = "gradient" if node.target is ir.read_grad else "buffer"
-        node.replace_all_uses_with(value)
-        graph.erase_node(node)
-    gm.recompile()
-    outputs = graph.output_node().args[0]
-    return Partitioned(gm, [None] * len(ir.inputs(graph)), [None] * len(outputs))
+    """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
+    graph = _copy(gm.graph)
+    layout = Layout(graph, axes)
+    plan = propagate(graph, layout)
+    refine(plan)
+    local = localize(plan)
+    nodes = local.find_nodes(op="call_function", target=reshard, sort=True)
+    reshards = [(node.meta["reshard"], user_line(node)) for node in nodes]
+    lower(local, axes)
+    for name, node in plan.fallbacks.items():
+        warnings.warn(
+            f"spmd cannot run {name} on shards here, so every rank gathers its inputs and computes "
+            f"all of it.{user_line(node)}",
+            stacklevel=2,
+        )
+    result = fx.GraphModule(gm, local)
+    result.meta.update(gm.meta)
+    return Partitioned(
+        result,
+        [layout.inputs[node].shown for node in ir.inputs(graph)],
+        [home.shown for home in plan.outputs],
+        list(plan.fallbacks),
+        functools.partial(ragged_problem, plan, reshards),
+    )
+
+
+def _copy(graph: fx.Graph) -> fx.Graph:
+    copy, nodes = fx.Graph(), {}  # type: ignore[var-annotated]
+    for node in graph.nodes:
+        nodes[node] = copy.node_copy(node, nodes.__getitem__)
+    return copy

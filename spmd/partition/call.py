@@ -1,0 +1,123 @@
+"""A node's arguments, by name and as a row of tensor operands."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd import ir
+from spmd._torch.ops import OpOverload, schema
+from spmd.partition.extents import Shape, shape_of
+
+_TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[Tensor]", "List[Optional[Tensor]]")
+_UNKNOWN = ir.Origin("forward")
+
+
+def origin(node: fx.Node) -> ir.Origin:
+    return node.meta.get("origin") or _UNKNOWN
+
+
+def user_line(node: fx.Node) -> str:
+    """The line of the user's code behind the node, to go in a message."""
+    source = origin(node).source
+    return f"\n  {source}" if source else ""
+
+
+def value_of(arg: Any) -> Any:
+    return fx.map_arg(arg, lambda node: node.meta.get("val"))
+
+
+@functools.cache
+def _parameters(op: OpOverload) -> tuple[tuple[str, bool, Any], ...]:
+    """The name of each parameter, whether it takes tensors, and its default."""
+    return tuple(
+        (each.name, str(each.type) in _TENSOR_TYPES, each.default_value)
+        for each in schema(op).arguments
+    )
+
+
+def tensor_parameters(op: OpOverload) -> list[str]:
+    return [name for name, is_tensor, _ in _parameters(op) if is_tensor]
+
+
+class Call:
+    """`call["dim"]` is an argument's value. `operands` has an entry for each tensor that the op's
+    schema takes, lists flattened: a node, a number or None."""
+
+    def __init__(self, node: fx.Node) -> None:
+        self.node = node
+        self.op: Any = node.target
+        self.arguments: dict[str, Any] = {}
+        self.operands: list[Any] = []
+        if not isinstance(self.op, OpOverload):
+            self.operands = list(node.all_input_nodes)
+            return
+        for position, (name, is_tensor, default) in enumerate(_parameters(self.op)):
+            given = position < len(node.args)
+            argument = node.args[position] if given else node.kwargs.get(name, default)
+            self.arguments[name] = argument
+            if is_tensor:
+                self.operands += argument if isinstance(argument, list | tuple) else [argument]
+
+    def __getitem__(self, name: str) -> Any:
+        return value_of(self.arguments[name])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.arguments else default
+
+    @functools.cached_property
+    def inputs(self) -> list[torch.Tensor | None]:
+        values = (
+            each.meta.get("val") if isinstance(each, fx.Node) else None for each in self.operands
+        )
+        return [value if isinstance(value, torch.Tensor) else None for value in values]
+
+    @functools.cached_property
+    def outputs(self) -> list[torch.Tensor | None]:
+        value = self.node.meta.get("val")
+        values = value if isinstance(value, list | tuple) else [value]
+        return [each if isinstance(each, torch.Tensor) else None for each in values]
+
+    @functools.cached_property
+    def input_shapes(self) -> list[Shape]:
+        return [() if value is None else shape_of(value) for value in self.inputs]
+
+    @functools.cached_property
+    def output_shapes(self) -> list[Shape]:
+        return [() if value is None else shape_of(value) for value in self.outputs]
+
+    @property
+    def name(self) -> str:
+        return self.op.overloadpacket.__name__ if isinstance(self.op, OpOverload) else ""
+
+    @property
+    def is_random(self) -> bool:
+        if torch.Tag.nondeterministic_seeded not in getattr(self.op, "tags", ()):
+            return False
+        # Attention and recurrent kernels bear the tag whether or not their dropout is on.
+        switches = ("dropout_p", "dropout", "train", "training")
+        is_off = any(self.arguments.get(name) == 0 for name in switches)
+        return not is_off and "backward" not in self.name
+
+    def rebuilt(
+        self, op: OpOverload, operands: Iterator[Any], arguments: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Positional and keyword arguments for `op`: `operands`, and `arguments` for the rest."""
+        args, kwargs = [], {}
+        for position, (name, is_tensor, _) in enumerate(_parameters(op)):
+            if name not in arguments:
+                continue
+            value = arguments[name]
+            if is_tensor and isinstance(value, list | tuple):
+                value = [next(operands) for _ in value]
+            elif is_tensor:
+                value = next(operands)
+            if name in self.node.kwargs:
+                kwargs[name] = value
+            elif position < len(self.node.args) or op is not self.op:
+                args.append(value)
+        return tuple(args), kwargs

@@ -1,0 +1,112 @@
+"""How a value is spread along each axis of the mesh."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from spmd.partition.axis import Axis
+from spmd.partition.extents import Extent, Shape, magnitude, product, quotient, scaled, total
+
+
+class Whole(enum.Enum):
+    REPLICATE = "the same on every rank"
+    VARYING = "each rank's own, with no global meaning"
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Dimension `dim` is `blocks` equal runs, and rank `r` holds `sizes[r]` entries of each.
+
+    There are several runs once an earlier dimension is flattened into this one. Where an earlier
+    axis splits the same runs, `sizes` divides the part that it left to this rank.
+    """
+
+    dim: int
+    sizes: tuple[Extent, ...]
+    blocks: Extent = 1
+    of_batch: bool = False  # the split stems from the batch, not from how state is stored
+
+    def moved(self, dim: int, old: Extent, new: Extent) -> Shard | None:
+        """The same split of another dimension, if each run's length `old` can scale to `new`."""
+        if old == new:
+            return self if dim == self.dim else replace(self, dim=dim)
+        sizes = tuple(scaled(size, new, old) for size in self.sizes)
+        return None if None in sizes else replace(self, dim=dim, sizes=sizes)
+
+    def reshaped(self, old: Shape, new: Shape) -> Shard | None:
+        """The split after a reshape, if no element has to change rank."""
+        blocks: Extent | None = product((*old[: self.dim], self.blocks))
+        for dim, size in enumerate(new):
+            if blocks is None:
+                break
+            run = quotient(size, blocks)
+            if run not in (None, 1):
+                old_run = quotient(old[self.dim], self.blocks)
+                return replace(self, blocks=blocks).moved(dim, old_run, run)
+            blocks = quotient(blocks, size)
+        return None
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Each rank holds a term, and the value is the terms combined."""
+
+    kind: Literal["sum", "avg", "max", "min", "norm"] = "sum"
+    order: float = 0  # of the norm
+
+
+REPLICATE, VARYING = Whole.REPLICATE, Whole.VARYING
+SUM, AVERAGE = Partial("sum"), Partial("avg")
+
+Placement: TypeAlias = Whole | Shard | Partial
+Placements: TypeAlias = tuple[Placement, ...]  # one for each axis
+
+
+def chunks(size: int, count: int) -> tuple[int, ...]:
+    """The split of `torch.chunk`, with empty pieces for the ranks that it leaves out."""
+    piece = -(-size // count)
+    return tuple(max(0, min(piece, size - rank * piece)) for rank in range(count))
+
+
+def with_placement(placements: Placements, axis: int, placement: Placement) -> Placements:
+    return (*placements[:axis], placement, *placements[axis + 1 :])
+
+
+def shards(placements: Placements) -> list[tuple[int, Shard]]:
+    """The shards with their axes, in the order that they are cut: shortest runs first."""
+    found = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard)]
+    return sorted(found, key=lambda each: -magnitude(each[1].blocks)) if found[1:] else found
+
+
+def local_shape(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> Shape:
+    local = list(shape)
+    for axis, shard in shards(placements):
+        local[shard.dim] = scaled(
+            local[shard.dim], shard.sizes[axes[axis].rank], total(shard.sizes)
+        )
+    return tuple(local)
+
+
+def communicates(source: Placement, target: Placement) -> bool:
+    return not isinstance(source, Whole) and source != target
+
+
+def consistent(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> bool:
+    """Whether placements that were chosen axis by axis make sense together."""
+    if len({SUM if p == AVERAGE else p for p in placements if isinstance(p, Partial)}) > 1:
+        return False  # the order of the reductions would matter
+    runs: dict[tuple[int, Extent], Extent | None] = {}
+    for axis, shard in shards(placements):
+        key = shard.dim, shard.blocks
+        if total(shard.sizes) != runs.get(key, quotient(shape[shard.dim], shard.blocks)):
+            return False
+        runs[key] = shard.sizes[axes[axis].rank]
+        for dim, blocks in runs:
+            finer = quotient(shape[dim], blocks)
+            cuts_through = any(quotient(size, finer) is None for size in shard.sizes)
+            if dim == shard.dim and blocks != shard.blocks and cuts_through:
+                return False
+    return True

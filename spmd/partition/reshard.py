@@ -1,0 +1,214 @@
+"""The abstract op that changes a value's placements, and its lowering to collectives."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd import collectives
+from spmd.partition.axis import Axis
+from spmd.partition.call import origin
+from spmd.partition.emit import Emitter
+from spmd.partition.extents import Extent, Shape, product, scaled, total
+from spmd.partition.placement import (
+    AVERAGE,
+    REPLICATE,
+    SUM,
+    Partial,
+    Placements,
+    Shard,
+    communicates,
+    local_shape,
+    shards,
+    with_placement,
+)
+
+aten = torch.ops.aten
+
+
+def reshard(value: torch.Tensor) -> torch.Tensor:
+    """The target of a node that has a `Reshard` in `meta["reshard"]`."""
+    raise NotImplementedError("a reshard runs only once it is lowered")
+
+
+@dataclass(frozen=True)
+class Reshard:
+    shape: Shape  # global
+    source: Placements
+    target: Placements
+    purpose: str
+    from_first: tuple[int, ...] = ()  # the axes along which all ranks take the first one's value
+
+    def crosses(self, axis: int) -> bool:
+        return axis in self.from_first or communicates(self.source[axis], self.target[axis])
+
+
+def lower(graph: fx.Graph, axes: Sequence[Axis]) -> None:
+    emitter = Emitter(graph)
+    for node in graph.find_nodes(op="call_function", target=reshard, sort=True):
+        emitter.origin = origin(node)
+        with graph.inserting_before(node):
+            result = _Lowering(emitter, axes, node.args[0], node.meta["reshard"]).run()  # type: ignore[arg-type]
+        node.replace_all_uses_with(result)
+        graph.erase_node(node)
+
+
+class _Lowering:
+    """Takes one value from the source placements to the target's, an axis at a time."""
+
+    def __init__(self, emitter: Emitter, axes: Sequence[Axis], value: fx.Node, spec: Reshard):
+        self._emitter, self._axes, self._spec = emitter, axes, spec
+        self._value, self._placements = value, spec.source
+        self._like = value.meta["val"]
+        self._shape = local_shape(spec.shape, spec.source, axes)
+
+    def run(self) -> fx.Node:
+        spec, axes = self._spec, self._axes
+        for axis in spec.from_first:
+            self._communicate(collectives.broadcast, 0, axes[axis].group)
+        kept = _common_cuts(spec.source, spec.target)
+        for axis, shard in reversed(shards(spec.source)):
+            if axis not in kept:
+                self._gather(axis, shard)
+        reduced = [
+            a for a, p in enumerate(spec.source) if isinstance(p, Partial) and p != spec.target[a]
+        ]
+        summed = [axis for axis in reduced if spec.source[axis] in (SUM, AVERAGE)]
+        for axis in reduced:
+            if axis not in summed:
+                self._combine(axis, spec.source[axis])  # type: ignore[arg-type]
+        if spec.purpose == "gradient" and self._like.is_floating_point():
+            dtypes = (axes[axis].strategy.reduce_dtype for axis in summed)
+            self._cast(next(filter(None, dtypes), self._like.dtype))
+        # Scatter first, so that the all-reduces send only a shard.
+        for axis, shard in shards(spec.target):
+            if axis not in kept:
+                self._cut(axis, shard, scatter=axis in summed)
+        for axis in summed:
+            if not isinstance(spec.target[axis], Shard):
+                self._communicate(collectives.all_reduce, "sum", axes[axis].group)
+        count = math.prod(axes[axis].size for axis in summed if spec.source[axis] == AVERAGE)
+        if count > 1:
+            self._apply(aten.mul.Tensor, 1 / count)
+        self._cast(self._like.dtype)
+        for axis, target in enumerate(spec.target):
+            if (
+                isinstance(target, Partial)
+                and target != spec.source[axis]
+                and target.kind in ("sum", "norm")
+            ):
+                self._keep_on_first(axis)
+        return self._value
+
+    def _apply(self, op: Any, *args: Any, shape: Shape | None = None, **kwargs: Any) -> None:
+        self._shape = self._shape if shape is None else shape
+        dtype = kwargs.get("dtype", self._value.meta["val"].dtype)
+        val = self._emitter.fake(self._like, self._shape, dtype)
+        args = self._emitter.argument(args, self._like)
+        self._value = self._emitter.call(op, (self._value, *args), val, **kwargs)
+
+    def _cast(self, dtype: torch.dtype) -> None:
+        if dtype != self._value.meta["val"].dtype:
+            self._apply(aten._to_copy.default, dtype=dtype)
+
+    def _communicate(self, op: Any, *args: Any, shape: Shape | None = None) -> None:
+        self._apply(op, *args, shape=shape)
+        self._value.meta["purpose"] = self._spec.purpose
+        if op in (collectives.all_reduce, collectives.broadcast):
+            self._apply(collectives.wait)
+
+    def _open(self, shard: Shard, held: int | None) -> tuple[int, list[Extent]]:
+        """Gives the shard's blocks a dimension of their own, and returns the split one and its sizes.
+
+        `held` is this rank's number if it holds only its piece.
+        """
+        sizes = list(shard.sizes)
+        for axis, finer in shards(self._placements):
+            if finer.dim == shard.dim and finer.blocks != shard.blocks:
+                share = finer.sizes[self._axes[axis].rank], total(finer.sizes)
+                sizes = [scaled(size, *share) for size in sizes]
+        if shard.blocks == 1:
+            return shard.dim, sizes
+        run = total(sizes) if held is None else sizes[held]
+        self._reshape(_spliced(self._shape, shard.dim, 1, shard.blocks, run))
+        return shard.dim + 1, sizes
+
+    def _close(self, shard: Shard) -> None:
+        if shard.blocks != 1:
+            length = product(self._shape[shard.dim : shard.dim + 2])
+            self._reshape(_spliced(self._shape, shard.dim, 2, length))
+
+    def _reshape(self, shape: Shape) -> None:
+        self._apply(aten.reshape.default, shape, shape=shape)
+
+    def _gather(self, axis: int, shard: Shard) -> None:
+        along = self._axes[axis]
+        self._placements = with_placement(self._placements, axis, REPLICATE)
+        dim, sizes = self._open(shard, along.rank)
+        shape = _spliced(self._shape, dim, 1, total(sizes))
+        self._communicate(collectives.all_gather, dim, sizes, along.rank, along.group, shape=shape)
+        self._close(shard)
+
+    def _cut(self, axis: int, shard: Shard, scatter: bool) -> None:
+        along = self._axes[axis]
+        dim, sizes = self._open(shard, None)
+        shape = _spliced(self._shape, dim, 1, sizes[along.rank])
+        if scatter:
+            op = collectives.reduce_scatter
+            self._communicate(op, dim, sizes, along.rank, along.group, shape=shape)
+        else:
+            start, end = total(sizes[: along.rank]), total(sizes[: along.rank + 1])
+            self._apply(aten.slice.Tensor, dim, start, end, shape=shape)
+            if dim > 0:  # some backward kernels take their operands to be dense
+                self._apply(aten.clone.default, memory_format=torch.contiguous_format)
+        self._close(shard)
+        self._placements = with_placement(self._placements, axis, shard)
+
+    def _combine(self, axis: int, partial: Partial) -> None:
+        along, shape = self._axes[axis], self._shape
+        if partial.kind == "norm":
+            self._cast(torch.promote_types(self._like.dtype, torch.float32))
+            self._apply(aten.pow.Tensor_Scalar, partial.order)
+            self._communicate(collectives.all_reduce, "sum", along.group)
+            self._apply(aten.pow.Tensor_Scalar, 1 / partial.order)
+            self._cast(self._like.dtype)
+            return
+        # A back end's own maximum may drop a NaN.
+        self._reshape((1, *shape))
+        gather = 0, [1] * along.size, along.rank, along.group
+        self._communicate(collectives.all_gather, *gather, shape=(along.size, *shape))
+        self._apply(
+            aten.amax.default if partial.kind == "max" else aten.amin.default, [0], shape=shape
+        )
+
+    def _keep_on_first(self, axis: int) -> None:
+        # Every rank still uses the value, so that each keeps the collectives behind it.
+        val = self._emitter.fake(self._like, (), torch.bool)
+        drop = self._axes[axis].rank != 0
+        options = {"dtype": torch.bool, "device": self._like.device}
+        self._apply(
+            aten.masked_fill.Scalar,
+            self._emitter.call(aten.full.default, ([], drop), val, **options),
+            0,
+        )
+
+
+def _spliced(shape: Shape, dim: int, count: int, *sizes: Extent) -> Shape:
+    return (*shape[:dim], *sizes, *shape[dim + count :])
+
+
+def _common_cuts(source: Placements, target: Placements) -> set[int]:
+    """The axes whose shards stay: those that, with all before them on their dimension, are equal."""
+    kept = set()
+    for dim in {shard.dim for _, shard in shards(source)}:
+        old, new = ([cut for cut in shards(p) if cut[1].dim == dim] for p in (source, target))
+        for ours, theirs in zip(old, new, strict=False):
+            if ours != theirs:
+                break
+            kept.add(ours[0])
+    return kept

@@ -1,0 +1,159 @@
+"""What a sharding rule says, and the placements that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from spmd.partition.call import Call
+from spmd.partition.extents import Shape, quotient
+from spmd.partition.placement import REPLICATE, SUM, Partial, Placement, Shard
+
+# A factor for each dimension of a tensor, with None for a dimension that the op needs whole.
+Factors: TypeAlias = Sequence[Hashable | None]
+
+
+class Choice(NamedTuple):
+    """A way to run an op along one axis: a placement for each operand and each output."""
+
+    inputs: list[Placement]
+    outputs: list[Placement]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Dimensions with the same factor are split together, in proportion to their lengths.
+
+    When a factor is split, operands without it are replicated and outputs without it are partial.
+    A dimension of length 1 has no factor, which covers broadcasting.
+    """
+
+    inputs: Sequence[Factors]
+    outputs: Sequence[Factors | None]  # None for one that only the backward op reads, as it is
+    # Sets of operands in which the op is linear: if those are partial sums, so are the outputs.
+    linear_in: Sequence[int | tuple[int, ...]] = ()
+    moves: bool = False  # it only moves their elements, so it keeps any kind of partial value
+    combine: Partial = SUM
+    addends: tuple[int, ...] = ()  # added to the output, so by one rank only if that is partial
+    needs_elements: bool = False  # its kernel refuses an empty shard
+    reshapes: bool = False  # the split follows from the two shapes instead of from factors
+    positions: Mapping[int, int] = field(default_factory=dict)  # operands that count along a dim
+    shape_argument: str | None = None  # the argument that gives the output's shape
+    # Other arguments to change on a shard, given the local shapes of the operands.
+    local_arguments: Callable[[list[Shape]], dict[str, Any]] | None = None
+    local_op: Any = None
+
+    def from_input(self, call: Call, operand: int, shard: Shard) -> Choice | None:
+        """How the op runs if that operand is split so."""
+        if self.reshapes:
+            moved = shard.reshaped(call.input_shapes[0], call.output_shapes[0])
+            return moved and Choice([shard], [moved])
+        return self._spread(call, self.inputs[operand], call.input_shapes[operand], shard)
+
+    def from_output(self, call: Call, shard: Shard) -> Choice | None:
+        """How the op runs if its one output is to be split so."""
+        if self.reshapes:
+            moved = shard.reshaped(call.output_shapes[0], call.input_shapes[0])
+            return moved and Choice([moved], [shard])
+        return self._spread(call, self.outputs[0] or (), call.output_shapes[0], shard)
+
+    def keeping(self, call: Call, operand: int, partial: Partial) -> list[Choice]:
+        """The ways to run the op that leave that operand unreduced."""
+        if partial != SUM and not self.moves:
+            return []
+        source = call.inputs[operand]
+        assert source is not None
+        if any(out is not None and _rounds(source.dtype, out.dtype) for out in call.outputs):
+            return []
+        outputs = [REPLICATE if out is None else partial for out in call.outputs]
+        groups = [(group,) if isinstance(group, int) else group for group in self.linear_in]
+        return [
+            Choice([partial if i in group else REPLICATE for i in range(len(call.inputs))], outputs)
+            for group in groups
+            if operand in group and all(_can_be_term(call, i) for i in group)
+        ]
+
+    def _spread(self, call: Call, factors: Factors, shape: Shape, shard: Shard) -> Choice | None:
+        factor = factors[shard.dim] if factors else None
+        if factor is None or shape[shard.dim] in (0, 1):
+            return None
+        if self.needs_elements and 0 in shard.sizes:
+            return None
+        run = quotient(shape[shard.dim], shard.blocks)
+
+        def place(factors: Factors, shape: Shape, otherwise: Placement) -> Placement | None:
+            for dim, (each, size) in enumerate(zip(factors, shape, strict=False)):
+                if each == factor and size != 1:
+                    new = quotient(size, shard.blocks)
+                    return None if new is None else shard.moved(dim, run, new)
+            return otherwise
+
+        outputs = [
+            REPLICATE if each is None or value is None else place(each, shape, self.combine)
+            for each, value, shape in zip(
+                self.outputs, call.outputs, call.output_shapes, strict=True
+            )
+        ]
+        summed = outputs[:1] == [SUM]
+        inputs = [
+            place(each, shape, SUM if summed and i in self.addends else REPLICATE)
+            for i, (each, shape) in enumerate(zip(self.inputs, call.input_shapes, strict=True))
+        ]
+        if None in inputs or None in outputs:
+            return None
+        if summed and call.outputs[0] is not None and call.outputs[0].dtype == torch.bool:
+            return None
+        return Choice(inputs, outputs)  # type: ignore[arg-type]
+
+
+def _rounds(source: torch.dtype, target: torch.dtype) -> bool:
+    """Whether a conversion fails to distribute over a sum."""
+    return source != target and not (target.is_floating_point or target.is_complex)
+
+
+def _can_be_term(call: Call, operand: int) -> bool:
+    """A number that every rank adds would count once for each rank, unless it is zero."""
+    return call.inputs[operand] is not None or call.operands[operand] in (None, 0)
+
+
+def parse(formula: str, call: Call) -> tuple[list[Factors], list[Factors | None]]:
+    """Reads a formula such as "...k,kn->...n", with a term for each operand and each output.
+
+    `_` is a dimension with no factor, and `...` any number of dimensions, matched from the right.
+    The term `*` is a tensor that needs no placement, such as a kernel's random seed.
+    """
+    left, right = (side.split(",") for side in formula.split("->"))
+    inputs = [_term(*pair) or () for pair in zip(left, call.inputs, strict=True)]
+    return inputs, [_term(*pair) for pair in zip(right, call.outputs, strict=True)]
+
+
+def _term(term: str, value: torch.Tensor | None) -> Factors | None:
+    if term == "*" or value is None:
+        return None
+    head, dots, tail = term.partition("...")
+    spare = value.ndim - len(head) - len(tail)
+    if spare > 0 and not dots:
+        raise ValueError(
+            f"the term {term!r} is too short for a tensor with {value.ndim} dimensions"
+        )
+    # A tensor with fewer dimensions than its term is broadcast: it has the last ones.
+    factors = [*head, *range(-spare, 0), *tail][max(0, -spare) :]
+    return [None if factor == "_" else factor for factor in factors]
+
+
+Builder: TypeAlias = Callable[[Call], Rule | None]
+
+
+def rule(formula: str, **options: Any) -> Builder:
+    return lambda call: Rule(*parse(formula, call), **options)
+
+
+def needing_elements(builder: Builder) -> Builder:
+    def build(call: Call) -> Rule | None:
+        built = builder(call)
+        return built and replace(built, needs_elements=True)
+
+    return build

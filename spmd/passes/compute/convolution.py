@@ -52,7 +52,6 @@ def convolve_by_matmul(gm: fx.GraphModule, context: Any) -> None:
             and shape.positions <= _POSITIONS_FOR_WEIGHT_GRADIENT * shape.weight[0]
         ):
             _rewrite_backward(node, shape)
-    gm.recompile()
 
 
 def _shape(node: fx.Node, image: Any, weight: Any, output: Any, options: Any) -> _Shape | None:

@@ -34,7 +34,6 @@ def fuse_cross_entropy_backward(gm: fx.GraphModule, context: Any) -> None:
         wide = value.dtype == result.dtype and value.dtype in (torch.float32, torch.float64)
         if static and wide and dim in (1, -1):
             replace(node, _gradient(node, loss, log_probs))
-    gm.recompile()
 
 
 def _gradient(node: fx.Node, loss: fx.Node, log_probs: fx.Node) -> fx.Node:

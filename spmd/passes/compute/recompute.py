@@ -71,7 +71,6 @@ def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
             if source in depths:
                 user.replace_input_with(source, again(source, user))
                 erase_unused(source)
-    gm.recompile()
 
 
 def _is_pointwise(node: fx.Node) -> bool:

@@ -34,6 +34,7 @@ def rewritten(rewrite, forward, *args):
             node.meta["origin"] = Origin(phase)
     rewrite(gm, None)
     gm.graph.lint()
+    gm.recompile()
     with torch.no_grad():
         results = gm(*copy.deepcopy(args))
     torch.testing.assert_close(results, step(*args), rtol=1e-11, atol=1e-11, equal_nan=True)

@@ -29,6 +29,7 @@ _LIBRARY = {
     aten._scaled_dot_product_flash_attention_for_cpu,
     aten._scaled_dot_product_flash_attention_for_cpu_backward,
 }
+_SCALAR_OPS = 16  # this many take microseconds to run, and seconds to compile
 
 
 @dataclass
@@ -131,11 +132,14 @@ def _leaves(node: fx.Node, members: set[fx.Node], nodes: Nodes) -> bool:
 
 
 def _is_worth_compiling(segment: Segment) -> bool:
-    fusible = (
-        node.target is not operator.getitem and node.target.overloadpacket not in _LIBRARY  # type: ignore[union-attr]
-        for node in segment
+    ops = [node for node in segment if node.target is not operator.getitem]
+    fusible = sum(node.target.overloadpacket not in _LIBRARY for node in ops)  # type: ignore[union-attr]
+    values = (source.meta["val"] for node in ops for source in node.all_input_nodes)
+    scalar = all(
+        isinstance(value, Tensor) and all(expression(size) == 1 for size in value.shape)
+        for value in values
     )
-    return sum(fusible) > 1
+    return fusible > (_SCALAR_OPS if scalar else 1)
 
 
 def _symbols_used(segment: Segment, nodes: Nodes) -> set[sympy.Symbol]:

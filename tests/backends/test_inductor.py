@@ -101,7 +101,7 @@ def test_an_update_of_many_tensors_is_a_few_distinct_segments():
     for node in gm.graph.nodes:
         node.meta["origin"] = Origin("update")
     outer, units = split(gm)
-    assert sorted(unit.uses for unit in units) == [1, 10, 10]
+    assert sorted(unit.uses for unit in units) == [10, 10]
     assert_same(gm, outer, *args)
 
 

@@ -5,7 +5,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import spmd.ranks
 from spmd.errors import RankError, TraceError
 from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained
 from tests.pool import Pool
@@ -23,7 +22,7 @@ def test_a_lone_process_needs_no_group():
 def test_every_rank_gets_all_numbers_and_values(ranks, fan_out):
     def job():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(spmd.ranks, "_FAN_OUT", fan_out)
+            patch.setattr("spmd.ranks.transport._FAN_OUT", fan_out)
             control, rank = Channel(dist.group.WORLD), dist.get_rank()
             for step in range(20):
                 got = control.exchange("step", [step, -(2**63)] * rank)
@@ -108,3 +107,27 @@ def test_a_new_default_group_gets_a_new_channel(tmp_path):
         assert pool.run(job, deadline=60) == [[[0], [1]]] * 2
     finally:
         pool.close()
+
+
+def test_restarted_workers_ignore_what_the_last_ones_left_in_the_store():
+    """Under torchrun the agent's store outlives the workers."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    launcher = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+
+    def job(slow):
+        rank = dist.get_rank()
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ.update(launcher, RANK=str(rank), TORCHELASTIC_USE_AGENT_STORE="True")
+        time.sleep(0.3 * (rank == slow))
+        assert ensure_process_group()
+        total = torch.tensor(rank + 1)
+        dist.all_reduce(total)
+        return total.item()
+
+    for slow in (0, 1, 0):
+        pool = Pool(2)
+        try:
+            assert pool.run(job, slow, deadline=60) == [3, 3]
+        finally:
+            pool.close()

@@ -1,0 +1,14 @@
+"""Keeps ranks in step: whatever happens to one, the others get an error instead of a hang."""
+
+from spmd.ranks.control import MAX_NUMBERS, Channel, channel, lost_ranks_explained
+from spmd.ranks.failures import name_ranks
+from spmd.ranks.launch import ensure_process_group
+
+__all__ = [
+    "MAX_NUMBERS",
+    "Channel",
+    "channel",
+    "ensure_process_group",
+    "lost_ranks_explained",
+    "name_ranks",
+]

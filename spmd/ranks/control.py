@@ -1,0 +1,209 @@
+"""The control channel, on which ranks check that they agree before any data collective."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import struct
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spmd._torch.groups import default_store, group_timeout
+from spmd.errors import RankError
+from spmd.ranks.failures import describe, missing, name_ranks, on_all_ranks, rebuild
+from spmd.ranks.transport import GONE, LATE, AllGather, meet
+
+MAX_NUMBERS = 24
+_MESSAGE = struct.Struct(f"<BB126s{MAX_NUMBERS}q")  # kind, count, activity, numbers
+_NUMBERS, _VALUE, _FINISHED, _FAILED = range(4)
+_MESSAGE_TAG, _VALUE_TAG, _PROBE_TAG = range(3)
+_TRANSPORT_FAILURE = re.compile(r"gloo/transport|by peer|Timed out waiting|pair closure")
+
+
+class Channel:
+    """Small messages between all ranks, on a gloo group that carries nothing else.
+
+    Every method is collective. `activity` says what the caller is doing, and is compared between
+    ranks (its first 126 bytes). `timeout` is in seconds, by default the process group's.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self.timeout = 0.0 if group is None else group_timeout(group).total_seconds()
+        self._group: Any = None
+        self._broken: str | None = None
+
+    def exchange(
+        self, activity: str, numbers: Sequence[int], *, timeout: float | None = None
+    ) -> list[list[int]]:
+        """Every rank's numbers (at most `MAX_NUMBERS`, each an int64), in rank order."""
+        if len(numbers) > MAX_NUMBERS:
+            raise ValueError(f"an exchange takes {MAX_NUMBERS} numbers, not {len(numbers)}")
+        if self.size == 1:
+            return [list(numbers)]
+        return self._exchange(_NUMBERS, activity, numbers, timeout)
+
+    def gather(self, activity: str, value: Any, *, timeout: float | None = None) -> list[Any]:
+        """Every rank's JSON value, in rank order."""
+        text = json.dumps(value).encode()
+        if self.size == 1:
+            return [json.loads(text)]
+        lengths = self._exchange(_VALUE, activity, [len(text)], timeout)
+        return self._gather(activity, text, [length for (length,) in lengths])
+
+    @contextlib.contextmanager
+    def together(self, activity: str, *, timeout: float | None = None) -> Iterator[None]:
+        """Runs a block that raises on all ranks if it raises on any.
+
+        The block may use the channel. It may not run a data collective that a failure could skip.
+        """
+        try:
+            yield
+        except Exception as error:
+            if self.size > 1 and not getattr(error, "_spmd_on_all_ranks", False):
+                with contextlib.suppress(RankError):  # this rank's own error says more
+                    self._exchange(_FAILED, activity, [], timeout, describe(error))
+                on_all_ranks(error)
+            raise
+        if self.size > 1:
+            self._exchange(_FINISHED, activity, [], timeout)
+
+    def broadcast(self, tensor: torch.Tensor, source: int) -> None:
+        """Fills a contiguous CPU tensor from one rank, once the ranks have agreed on its size."""
+        if self.size > 1 and tensor.numel():
+            with lost_ranks_explained():
+                self._group.broadcast(tensor.view(-1).view(torch.uint8), source).wait()
+
+    def lost_ranks(self) -> list[int]:
+        """The ranks whose connections have closed. Not collective."""
+        lost = []
+        for peer in range(self.size if self._group else 0):
+            try:
+                if peer != self.rank:
+                    self._group.recv([torch.empty(1, device="cpu")], peer, _PROBE_TAG)
+            except RuntimeError:
+                lost.append(peer)
+        return lost
+
+    def _connect(self, activity: str, seconds: float) -> None:
+        # Not `new_group`: it cannot say who is missing, and one rank calling it alone would put
+        # the names of all later groups out of step.
+        with lost_ranks_explained():
+            store = meet(default_store(), self.rank, self.size, activity, seconds)
+            limit = timedelta(seconds=self.timeout)
+            self._group = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
+        self._messages = AllGather(self._group, _MESSAGE.size, _MESSAGE_TAG, again=True)
+
+    def _run(
+        self, gather: AllGather, activity: str, record: bytes, seconds: float
+    ) -> list[bytearray]:
+        rows = gather(record, seconds)
+        if any(row[0] for row in rows):
+            gone, late = ([r for r, row in enumerate(rows) if row[0] == s] for s in (GONE, LATE))
+            error = missing(activity, gone, late, seconds)
+            self._broken = str(error)
+            raise on_all_ranks(error)
+        return rows
+
+    def _gather(self, activity: str, text: bytes, lengths: list[int]) -> list[Any]:
+        gather = AllGather(self._group, max(lengths), _VALUE_TAG)
+        rows = self._run(gather, activity, text, self.timeout)
+        return [json.loads(row[1 : 1 + n]) for row, n in zip(rows, lengths, strict=True)]
+
+    def _exchange(
+        self,
+        kind: int,
+        activity: str,
+        numbers: Sequence[int],
+        timeout: float | None,
+        failure: bytes = b"null",
+    ) -> list[list[int]]:
+        if self._broken:
+            raise on_all_ranks(RankError(f"The ranks lost touch earlier: {self._broken}"))
+        seconds = self.timeout if timeout is None else timeout
+        if self._group is None:
+            try:
+                self._connect(activity, seconds)
+            except RankError as error:
+                raise on_all_ranks(error) from None
+        if kind == _FAILED:
+            numbers = [len(failure)]
+        padding = (0,) * (MAX_NUMBERS - len(numbers))
+        record = _MESSAGE.pack(kind, len(numbers), activity.encode(), *numbers, *padding)
+        rows = self._run(self._messages, activity, record, seconds)
+        messages = [_MESSAGE.unpack_from(row, 1) for row in rows]
+        doing = messages[self.rank][2]
+        if kind != _FAILED and all(m[0] == kind and m[2] == doing for m in messages):
+            return [list(m[3 : 3 + m[1]]) for m in messages]
+        if all(m[0] != _FAILED for m in messages):
+            raise on_all_ranks(_disagreement(messages))
+        lengths = [m[3] if m[0] == _FAILED else len(b"null") for m in messages]
+        failures = self._gather(activity, failure, lengths)
+        if kind == _FAILED:
+            return []
+        rank = next(r for r, each in enumerate(failures) if each)
+        raise on_all_ranks(rebuild(rank, _text(messages[rank][2]), *failures[rank]))
+
+
+def _text(padded: bytes) -> str:
+    return padded.rstrip(b"\0").decode(errors="ignore")
+
+
+def _disagreement(messages: list[tuple[Any, ...]]) -> RankError:
+    same = len({m[2] for m in messages}) == 1
+    stages = {_NUMBERS: " (starting)", _VALUE: " (midway)", _FINISHED: " (finishing)"}
+    doing: dict[str, list[int]] = {}
+    for rank, (kind, _, activity, *_) in enumerate(messages):
+        doing.setdefault(_text(activity) + (stages[kind] if same else ""), []).append(rank)
+    fewest_first = sorted(doing.items(), key=lambda item: len(item[1]))
+    lines = "".join(f"  {name_ranks(ranks)}: {what}\n" for what, ranks in fewest_first)
+    return RankError(
+        f"The ranks are doing different things.\n{lines}"
+        "  Every rank must make these calls, in the same order: look for a call under "
+        "`if rank == 0`, or a rank that ran out of data early."
+    )
+
+
+_channels: weakref.WeakKeyDictionary[dist.ProcessGroup, Channel] = weakref.WeakKeyDictionary()
+_ALONE = Channel()
+
+
+def channel() -> Channel:
+    """The channel of the current default group. It connects on first use."""
+    group = dist.group.WORLD
+    if group is None:
+        return _ALONE
+    if group not in _channels:
+        _channels[group] = Channel(group)
+    return _channels[group]
+
+
+@contextlib.contextmanager
+def lost_ranks_explained() -> Iterator[None]:
+    """Turns the failure of a data collective into a `RankError` that names the rank lost."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (isinstance(error, dist.DistError) or _TRANSPORT_FAILURE.search(str(error))):
+            raise
+        time.sleep(0.1)  # a dying process closes its connections one by one
+        control = channel()
+        lost = control.lost_ranks()
+        cause = f"{name_ranks(lost)} left the job" if lost else "a rank left the job or is stuck"
+        message = f"A collective failed because {cause}. That rank's own log says why."
+        if control.size > 1:
+            control._broken = message
+        raise on_all_ranks(RankError(message)) from error
+
+
+def close_channel() -> None:
+    if (group := dist.group.WORLD) is not None:
+        _channels.pop(group, None)

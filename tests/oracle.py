@@ -101,13 +101,18 @@ def assert_same(actual, expected, tol=1e-9, path="result"):
         assert type(actual) is type(expected) and actual == expected, (path, actual, expected)
 
 
-def joined(batches):
-    """The ranks' batches as one."""
+def joined(batches, padding=0):
+    """The ranks' batches as one. Sequences are padded to the longest, with ignored labels."""
     first = batches[0]
     if isinstance(first, torch.Tensor):
+        if first.dim() == 2:
+            longest = max(each.size(1) for each in batches)
+            batches = [nn.functional.pad(b, (0, longest - b.size(1)), value=padding) for b in batches]
         return torch.cat(batches) if first.dim() else first
     if isinstance(first, Mapping):
-        return type(first)({key: joined([b[key] for b in batches]) for key in first})
+        return type(first)(
+            {k: joined([b[k] for b in batches], -100 if k == "labels" else 0) for k in first}
+        )
     if isinstance(first, list | tuple):
         return type(first)(joined(items) for items in zip(*batches, strict=True))
     return first

@@ -48,7 +48,7 @@ class Captured:
         if not self.guard.check(arguments):
             self.reason = self.guard.reason
         elif not self._bind_sizes(sizes, values):
-            self.reason = "the batch's shape changed"
+            self.reason = f"the batch's sizes changed to {sizes}"
         elif self._bind_leaves(values) and self._run_tape(values):
             return values
         return None
@@ -58,10 +58,10 @@ class Captured:
             return False
         for size, expected in zip(sizes, self.pattern, strict=True):
             if isinstance(expected, Expr):
-                expected = values[expected.index] = values[expected.index] or size
-                if size < 2:  # torch traces 0 and 1 as special cases
+                values[expected.index] = values[expected.index] or size
+                if size < 2 or size != values[expected.index]:  # torch treats 0 and 1 apart
                     return False
-            if size != expected:
+            elif size != expected:
                 return False
         return self._sizes_fit([values[expr.index] for expr in self.symbols])
 

@@ -262,6 +262,7 @@ class Heap:
         keys, values = list(slots.before), list(slots.before.values())
         if all(isinstance(key, (str, int, float, *_CONSTANTS)) for key in keys):
             read.keys = keys
+            read.is_ordered = not where.live  # loading a parameter group reorders it
             for key, value in slots.before.items():
                 below = where.at(style.format(key), group=where.group and (where.group, key))
                 if key == "params" and where.live and not where.volatile:

@@ -150,13 +150,16 @@ class Entries(Read):
 
     watch = "version"
     keys: list[Any] | None = None
+    is_ordered = True
 
     def open(self, value: Any) -> Sequence[Any] | None:
         if type(value) is not self.kind:
             return None
         content = entries(value)
         if self.keys is not None and list(content) != self.keys:
-            return None
+            if self.is_ordered or content.keys() != set(self.keys):
+                return None
+            content = {key: content[key] for key in self.keys}
         items = [*(content if self.keys is None else ()), *content.values()]
         if self.kind.__module__ not in ("builtins", "collections"):
             items.append(getattr(value, "__dict__", None))

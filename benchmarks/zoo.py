@@ -24,7 +24,9 @@ def _tokens(generator: torch.Generator, length: int) -> hf.BatchEncoding:
     ids = torch.randint(3, VOCABULARY, (3, length), generator=generator)
     mask = torch.arange(length) < torch.randint(2, length + 1, (3, 1), generator=generator)
     labels = ids.masked_fill(~mask, -100)
-    return hf.BatchEncoding({"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels})
+    return hf.BatchEncoding(
+        {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}
+    )
 
 
 def _images(generator: torch.Generator, length: int) -> dict[str, Tensor]:
@@ -54,7 +56,9 @@ def _decoder(name: str, **options: Any) -> nn.Module:
 def _gpt2() -> nn.Module:
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
     sizes = {"n_embd": 16, "n_layer": 2, "n_head": 4, "n_positions": 64}
-    config = hf.GPT2Config(vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2, **sizes, **no_dropout)
+    config = hf.GPT2Config(
+        vocab_size=VOCABULARY, bos_token_id=1, eos_token_id=2, **sizes, **no_dropout
+    )
     return hf.GPT2LMHeadModel(config)
 
 
@@ -120,7 +124,9 @@ class _Language(nn.Module):
         self.body = body
         self.head = nn.Linear(16, VOCABULARY)
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
         x, padding = self.embedding(input_ids), attention_mask == 0
         if isinstance(self.body, nn.LSTM):
             x = self.body(x)[0]
@@ -137,11 +143,13 @@ ZOO = {
     "Llama, checkpointed": Entry(_checkpointed, _tokens, _FLOAT32),
     "Llama with LoRA": Entry(_lora, _tokens, _FLOAT32),
     "Qwen": Entry(lambda: _decoder("qwen3", head_dim=4), _tokens, _FLOAT32),
-    "Gemma": Entry(lambda: _decoder("gemma2", head_dim=4, sliding_window=4), _tokens, _FLOAT32),
+    "Gemma": Entry(lambda: _decoder("gemma2", head_dim=4), _tokens, _FLOAT32),
     "Phi": Entry(lambda: _decoder("phi3"), _tokens, _FLOAT32),
     "Mistral": Entry(lambda: _decoder("mistral", sliding_window=4), _tokens, _FLOAT32),
     "Mixtral": Entry(lambda: _decoder("mixtral", num_local_experts=4), _tokens, _FLOAT32),
-    "BERT": Entry(lambda: hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCABULARY, **_ENCODER)), _tokens),
+    "BERT": Entry(
+        lambda: hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCABULARY, **_ENCODER)), _tokens
+    ),
     "T5": Entry(_t5, _tokens, _FLOAT32),
     "ViT": Entry(
         lambda: hf.ViTForImageClassification(

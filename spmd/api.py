@@ -61,9 +61,7 @@ def compile(  # type: ignore[misc]
     if callable(module_override) and not isinstance(module_override, Override):
         bare, module_override = module_override, None
     overrides = _overrides(module_override)
-    if gm_transformation is not None and (
-        not callable(gm_transformation) or isinstance(gm_transformation, type)
-    ):
+    if gm_transformation is not None and not callable(gm_transformation):
         raise TypeError(
             f"`gm_transformation` must be a function gm -> gm, not {gm_transformation!r}."
         )

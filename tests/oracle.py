@@ -107,7 +107,9 @@ def joined(batches, padding=0):
     if isinstance(first, torch.Tensor):
         if first.dim() == 2:
             longest = max(each.size(1) for each in batches)
-            batches = [nn.functional.pad(b, (0, longest - b.size(1)), value=padding) for b in batches]
+            batches = [
+                nn.functional.pad(b, (0, longest - b.size(1)), value=padding) for b in batches
+            ]
         return torch.cat(batches) if first.dim() else first
     if isinstance(first, Mapping):
         return type(first)(

@@ -36,7 +36,6 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
-    "TorchDispatchMode",
     "dict_version",
     "enable_python_dispatcher",
     "fast_detach",
@@ -71,6 +70,12 @@ GLOBAL_HOOKS = {
 SHORTCUTS = {transformer._detect_is_causal_mask.__code__}
 FAKE_ATTRIBUTES = {"fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys"}
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Dynamo is off in a trace anyway, and skipping it costs time on each op
 
 
 def new_fake_mode() -> FakeTensorMode:

@@ -33,7 +33,7 @@ class Captured:
     optimizers: list[Read]
     dropped: list[Read]  # incoming gradients that the step replaces or clears
     twins: list[tuple[Read, Read]]  # tensors that look at the same memory
-    creates_state: bool
+    runs_once: bool  # it creates state, after which its guard no longer holds
     is_random: bool
     reason: str = ""  # why the last match failed
     _sizes_fit: Callable[[Sequence[int]], bool] = lambda sizes: True  # noqa: E731

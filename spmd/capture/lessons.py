@@ -14,6 +14,7 @@ class Lessons:
     needed: set[str] = field(default_factory=set)  # changing, but the step looks inside
     on_host: dict[str, bool] = field(default_factory=dict)  # for tensors with no dimensions
     pin_text: bool = False  # a formatted number is used for more than printing
+    first_steps: int = 0  # traces that created state
     _last: dict[str, Any] = field(default_factory=dict)
 
     def changes(self, path: str, summary: Any) -> bool:

@@ -30,7 +30,7 @@ USE_WHERE = "Return the tensor and test it outside the step, or use torch.where.
 _FIXES_BY_FILE = {
     "grad_scaler.py": "GradScaler skips steps by value: use bfloat16 autocast, which needs none.",
     "lbfgs.py": "L-BFGS branches on the loss: compile its closure and call opt.step outside.",
-    "clip_grad.py": "Leave out error_if_nonfinite, return the norm and test it outside the step.",
+    "clip_grad.py": "Without error_if_nonfinite, return the norm and test it outside the step.",
 }
 
 
@@ -96,7 +96,7 @@ class Origins:
             filename = frame.f_code.co_filename
             if self.is_users(filename):
                 break
-            if fix is USE_WHERE and filename.startswith(TORCH):
+            if filename.startswith(TORCH):
                 fix = _FIXES_BY_FILE.get(os.path.basename(filename), fix)
             if len(lines) == 1 and not filename.startswith((OURS, TORCH, "<")):
                 lines.append(_describe(frame.f_code, line))

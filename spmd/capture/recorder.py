@@ -36,7 +36,7 @@ _SPLITS = {aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_spl
 _BATCH_NORMS = {aten.native_batch_norm.default, aten._native_batch_norm_legit.default}
 
 
-class Recorder(tracing.TorchDispatchMode):
+class Recorder(tracing.DispatchMode):
     def __init__(
         self,
         builder: Builder,
@@ -205,6 +205,8 @@ class Recorder(tracing.TorchDispatchMode):
                 "Call an op that returns new tensors.",
             )
         returns = len(tracing.schema(op).returns)
+        if op is aten.bernoulli_.float:  # its pure form has no default
+            args = args[0], named_arguments(op, args, kwargs)["p"]
         options = {name: value for name, value in kwargs.items() if name not in names}
         if len(tracing.schema(pure).returns) > max(returns, len(targets)):
             # Such a form returns the op's own results, then the arguments that it wrote.

@@ -140,8 +140,11 @@ class Results:
             count = len(outcome.outputs)
             stored = functools.partial(output, role=role, name=where.path, owner=owner)
             self._survey.add((change.key, change.value), where.path, stored)
-            is_new = _read_at(change.target, change.key) is None
-            self.creates_state |= role is Role.OPTIMIZER and is_new and len(outcome.outputs) > count
+            old = _read_at(change.target, change.key)
+            if role is Role.OPTIMIZER:
+                self.creates_state |= old is None and len(outcome.outputs) > count
+            elif old is not None and not change.target.volatile:
+                self.creates_state |= old.value is None and change.value is not None
         outcome.changes += changes
         outcome.result = result
         self._survey.add(result, "its result", output)

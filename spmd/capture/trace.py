@@ -37,6 +37,8 @@ from spmd.capture.speech import LOG_METHODS, Speech
 from spmd.ir import Role
 from spmd.override import Override, replacements
 
+_MAX_FIRST_STEPS = 8  # a step that creates state more often than this does so as a rule
+
 
 @dataclass(frozen=True)
 class Call:
@@ -242,6 +244,7 @@ class _Trace:
         results.add(result, changes)
         measured = results.add_measurements()
         graph = assembly.finish(self._gradients.markers, lessons)
+        lessons.first_steps += results.creates_state
         kept = set(map(id, outcome.reads.values()))
         return Captured(
             graph=graph,
@@ -258,7 +261,7 @@ class _Trace:
             optimizers=heap.optimizers,
             dropped=[read for read in results.dropped if id(read) not in kept],
             twins=inputs.twins,
-            creates_state=results.creates_state,
+            runs_once=results.creates_state and lessons.first_steps <= _MAX_FIRST_STEPS,
             is_random=any(is_random(n.target, n.args, n.kwargs) for n in graph.gm.graph.nodes),
         )
 

@@ -130,7 +130,7 @@ class Program:
             if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
                 module.recompile()
         if transforms.is_graph(module):
-            self.executable = Executable(module, backend, pool, once=self.captured.creates_state)
+            self.executable = Executable(module, backend, pool, once=self.captured.runs_once)
         else:
             self.executable = transforms.Opaque(module, gm)
         self.captured.seal()

@@ -101,8 +101,8 @@ class Step:
         entry, values = self._agreed(arguments, len(args)) or self._negotiate(arguments, len(args))
         program = entry.program
         self._entries.remove(entry)
-        if program.captured.creates_state:
-            self._reason = "the optimizer now has state"
+        if program.captured.runs_once:
+            self._reason = "the last call created state"
         else:
             self._entries.insert(0, entry)
         self.compiled = program.compiled
@@ -237,7 +237,7 @@ class Step:
             raise _unjoinable(ragged, problem)
 
     def _finish(self, program: Program) -> None:
-        count = self._compiles + (not program.captured.creates_state)
+        count = self._compiles + (not program.captured.runs_once)
         if count == self._limit + 1 and count > self._compiles:
             warnings.warn(
                 f"{self._name} has been compiled {self._limit} times, which is its "

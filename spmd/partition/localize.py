@@ -91,6 +91,7 @@ class _Writer:
         if is_item(node):
             local.meta["val"] = local.args[0].meta["val"][node.args[1]]  # type: ignore[union-attr]
         elif node.op == "placeholder":
+            local.meta.pop("rows", None)  # they describe the joined batch
             local.meta["val"] = self._local_value(node.meta.get("val"), self._plan.produced(node))
         return local
 

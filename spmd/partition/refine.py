@@ -1,7 +1,7 @@
 """Runs an op on shards when all that uses its result wants shards, last op to first.
 
 This is how factories and noise come to be made at their local size, and how the update of a
-replicated parameter comes to touch only this rank's share.
+replicated parameter comes to touch only this rank's share. Reductions move up in the same sweep.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from spmd import ir
+from spmd._torch.ops import symbols_of
 from spmd.partition.call import origin
 from spmd.partition.placement import REPLICATE, Partial, Placement, Placements, Shard, Whole
 from spmd.partition.plan import Plan, Step
@@ -41,17 +42,40 @@ def _better(plan: Plan, step: Step, axis: int, wishes: set[Placement]) -> Choice
         if needs_nothing and all(isinstance(wish, Whole) for wish in wishes):
             return Choice([REPLICATE] * len(call.operands), [REPLICATE])
         return None
+    if wishes == {REPLICATE} and _can_reduce_first(plan, step, axis):
+        return Choice([REPLICATE] * len(call.operands), [REPLICATE])
     shard = next(iter(wishes))
     if len(wishes) > 1 or not isinstance(shard, Shard):
         return None
     if isinstance(produced, Partial):
-        # Reducing a term before it is broadcast over the batch sends less.
-        terms = [call.inputs[i] for i in step.read if isinstance(step.wanted[i][axis], Partial)]
-        is_split = any(isinstance(each[axis], Shard) for each in step.wanted)
-        if is_split or not shard.of_batch or sum(map(elements, terms)) > elements(call.outputs[0]):
+        if not (shard.of_batch and _can_reduce_first(plan, step, axis)):
             return None
     elif produced is not REPLICATE:
         return None
     if plan.layout.axes[axis].per_rank and origin(call.node).phase != "update":
         return None
     return step.rule and step.rule.from_output(call, shard)
+
+
+def _can_reduce_first(plan: Plan, step: Step, axis: int) -> bool:
+    """Whether the op only carries one partial value on, which costs no more to reduce before it.
+
+    Several uses of that value can then share one reduction, and none is of a broadcast copy.
+    """
+    call, result = step.call, step.call.outputs[0]
+    if not isinstance(step.produced[0][axis], Partial) or result is None:
+        return False
+    if any(isinstance(each[axis], Shard) for each in step.wanted):
+        return False
+    terms = [
+        call.operands[i].meta["val"]
+        for i in step.read
+        if isinstance(step.wanted[i][axis], Partial)
+        and isinstance(plan.produced(call.operands[i])[axis], Partial)
+    ]
+    return (
+        len(terms) == 1
+        and elements(terms[0]) <= elements(result)
+        and terms[0].itemsize >= result.itemsize
+        and symbols_of(terms[0]) <= symbols_of(result)
+    )

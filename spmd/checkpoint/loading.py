@@ -31,7 +31,7 @@ from spmd.checkpoint.objects import (
 from spmd.checkpoint.weights import Weights, check_shape, listed, overwrite
 from spmd.errors import CheckpointError
 from spmd.ranks import Channel
-from spmd.sharded import current, sources
+from spmd.sharded import current, follow_successors, sources
 from spmd.sharded.layout import Layout, layout_of
 
 _ACTIVITY = "spmd.load"
@@ -64,16 +64,6 @@ def _counterparts(data: Any, live: Any) -> dict[str, Tensor]:
         for item, each in zip(body, live, strict=False):
             found |= _counterparts(item, each)
     return found
-
-
-def _repoint(optimizer: Optimizer) -> None:
-    """Follows the parameters that were replaced when they got their values."""
-    for group in optimizer.param_groups:
-        for index, old in enumerate(group["params"]):
-            if (new := current(old)) is not old:
-                group["params"][index] = new
-                if old in optimizer.state:
-                    optimizer.state[new] = optimizer.state.pop(old)
 
 
 class _Loader:
@@ -327,7 +317,7 @@ def load(
             fill()
         for value in objects.values():
             if isinstance(value, Optimizer):
-                _repoint(value)
+                follow_successors(value)
         if generators:
             set_random_state(generators)
     for note in loader.notes if control.rank == 0 else ():

@@ -3,6 +3,15 @@
 from spmd._torch.dtensor import local, wrap
 from spmd.sharded.adoption import adopt, needs_sync
 from spmd.sharded.layout import local_piece, whole
-from spmd.sharded.successors import current
+from spmd.sharded.successors import current, follow_successors
 
-__all__ = ["adopt", "current", "local", "local_piece", "needs_sync", "whole", "wrap"]
+__all__ = [
+    "adopt",
+    "current",
+    "follow_successors",
+    "local",
+    "local_piece",
+    "needs_sync",
+    "whole",
+    "wrap",
+]

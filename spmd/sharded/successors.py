@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from spmd._torch.dtensor import mark_parameter, release, share_hooks, tree_map_only
 
@@ -24,6 +25,17 @@ def current(tensor: Tensor) -> Tensor:
     while (successor := tensor.__dict__.get(_SUCCESSOR)) is not None:
         tensor = successor
     return tensor
+
+
+def follow_successors(optimizer: Optimizer) -> None:
+    """Points the optimizer at the parameters that have replaced its own."""
+    for group in optimizer.param_groups:
+        group["params"][:] = map(current, group["params"])
+    keys = [current(key) if isinstance(key, Tensor) else key for key in optimizer.state]
+    if any(new is not old for new, old in zip(keys, optimizer.state, strict=True)):
+        states = list(optimizer.state.values())
+        optimizer.state.clear()
+        optimizer.state.update(zip(keys, states, strict=True))
 
 
 @functools.cache

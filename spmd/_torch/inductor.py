@@ -30,15 +30,20 @@ def is_aten(target: Any) -> bool:
     return isinstance(target, OpOverload) and target.namespace in ("aten", "prims")
 
 
+def given_arguments(node: fx.Node) -> dict[str, Any]:
+    """An op's arguments by name, with their defaults."""
+    formals = node.target._schema.arguments  # type: ignore[union-attr]
+    positional = {formal.name: value for formal, value in zip(formals, node.args, strict=False)}
+    return {formal.name: formal.default_value for formal in formals} | positional | {**node.kwargs}
+
+
 def aliased_arguments(node: fx.Node) -> list[fx.Node]:
     """The arguments whose memory an op's schema says that it returns or writes."""
-    if not isinstance(node.target, OpOverload):
-        return []
     found: list[fx.Node] = []
-    for position, argument in enumerate(node.target._schema.arguments):
-        if argument.alias_info is not None:
-            given = node.args[position] if position < len(node.args) else None
-            fx.map_arg(node.kwargs.get(argument.name, given), found.append)
+    if isinstance(node.target, OpOverload):
+        for formal in node.target._schema.arguments:
+            if formal.alias_info is not None:
+                fx.map_arg(given_arguments(node)[formal.name], found.append)
     return found
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from spmd._torch.inductor import is_aten, mutates
-from spmd.backends.nodes import Kind, Nodes
+from spmd.backends.nodes import Kind, Nodes, draws
 from spmd.ir import is_write
 
 Segment = list[fx.Node]
@@ -43,9 +43,8 @@ def _is_noise(node: fx.Node, nodes: Nodes, noise: set[fx.Node]) -> bool:
     """Whether the node is a random draw, or the blank for one, that reads no other value."""
     if not is_aten(node.target) or mutates(node.target) or node.meta.get("eager"):
         return False
-    draws = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
     blank = node.target is torch.ops.aten.empty.memory_format
-    return (draws or blank) and noise.issuperset(nodes.reads(node))
+    return (draws(node) or blank) and noise.issuperset(nodes.reads(node))
 
 
 def _is_result(node: fx.Node) -> bool:
@@ -137,7 +136,7 @@ def _pieces(run: Segment, nodes: Nodes) -> list[Segment]:
         if is_write(node):
             before += [reader for reader in readers.pop(roots[0]) if reader is not node]
             last_write[roots[0]] = node
-        bulk = not all(map(_is_scalar, (node, *node.all_input_nodes)))
+        bulk = not all(map(_is_scalar, node.all_input_nodes or [node]))
         stage = max((stages[other] for other in before), default=0)
         stages[node] = stage + (stage + bulk) % 2
         leaders[node] = node

@@ -10,7 +10,7 @@ import sympy
 import torch
 from torch import fx
 
-from spmd._torch.inductor import aliased_arguments, is_aten, mutates
+from spmd._torch.inductor import aliased_arguments, given_arguments, is_aten, mutates
 from spmd.ir import is_write
 from spmd.sizes import SizeNodes, expression
 
@@ -18,14 +18,6 @@ aten = torch.ops.aten
 
 # These read the layout of their input, which only eager execution keeps exactly.
 _STRIDED = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
-_EAGER_TAGS = {
-    torch.Tag.nondeterministic_seeded,  # draws keep their order in the generator's stream
-    torch.Tag.data_dependent_output,
-}
-# Attention is tagged as random, but draws nothing without dropout.
-_ATTENTION = {
-    aten._scaled_dot_product_flash_attention_for_cpu.default,
-}
 
 
 class Kind(enum.Enum):
@@ -43,6 +35,13 @@ def symbols(value: Any) -> set[sympy.Symbol]:
     if isinstance(value, tuple | list):
         return {symbol for item in value for symbol in symbols(item)}
     return expression(value).free_symbols if isinstance(value, torch.SymInt) else set()
+
+
+def draws(node: fx.Node) -> bool:
+    """Whether an ATen op takes from the generator's stream, and so must keep its turn."""
+    if torch.Tag.nondeterministic_seeded not in node.target.tags:  # type: ignore[union-attr]
+        return False
+    return given_arguments(node).get("dropout_p") != 0  # attention always carries the tag
 
 
 def _hint(size: int | torch.SymInt) -> int:
@@ -129,7 +128,7 @@ class Nodes:
             return Kind.EAGER
         if not all(self._can_read(source) for source in sources):
             return Kind.EAGER
-        if _EAGER_TAGS.intersection(target.tags) and target not in _ATTENTION:
+        if draws(node) or torch.Tag.data_dependent_output in target.tags:
             return Kind.EAGER
         if mutates(target):
             return Kind.COMPUTE if is_write(node) else Kind.EAGER

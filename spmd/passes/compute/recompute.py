@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch import fx
 
+from spmd.passes.blocks import block
 from spmd.passes.compute.rewriting import erase_unused, has_values
+from spmd.passes.effects import Effects
 
 aten = torch.ops.aten
 
@@ -35,18 +38,30 @@ def _viewed(node: fx.Node) -> fx.Node:
 
 
 def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
-    """Drops each activation that pointwise ops can make from others that are kept anyway."""
-    backward = [node for node in gm.graph.nodes if _phase(node) == "backward"]
+    """Drops each activation that pointwise ops can make from others that its block keeps anyway.
+
+    Each block is taken alone, so that alike blocks stay alike and read only their own parameters.
+    """
+    effects = Effects(gm.graph)
+    blocks: dict[str, list[fx.Node]] = defaultdict(list)
+    for node in gm.graph.nodes:
+        if _phase(node) in ("forward", "backward"):
+            blocks[block(node.meta["origin"].module)].append(node)
+    for nodes in blocks.values():
+        backward = [node for node in nodes if _phase(node) == "backward"]
+        forward = [node for node in nodes if _phase(node) == "forward" and effects.is_free(node)]
+        _repeat(_repeatable(forward, backward), backward)
+
+
+def _repeatable(forward: list[fx.Node], backward: list[fx.Node]) -> set[fx.Node]:
     kept = {_viewed(source) for node in backward for source in node.all_input_nodes}
-    depths: dict[fx.Node, int] = {}  # of the nodes that can be recomputed
+    depths: dict[fx.Node, int] = {}
 
     def is_at_hand(node: fx.Node) -> bool:
         value = node.meta["val"]
         return not isinstance(value, torch.Tensor) or _viewed(node) in kept or node in depths
 
-    for node in gm.graph.nodes:
-        if _phase(node) != "forward":
-            continue
+    for node in forward:
         sources = node.all_input_nodes
         if _is_in(node, _VIEWS) and sources[0] in depths:
             depths[node] = depths[sources[0]]
@@ -54,21 +69,24 @@ def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
             depth = 1 + max(depths.get(source, 0) for source in sources)
             if depth <= _DEPTH:
                 depths[node] = depth
+    return set(depths)
 
+
+def _repeat(repeatable: set[fx.Node], backward: list[fx.Node]) -> None:
     copies: dict[fx.Node, fx.Node] = {}
 
     def again(node: fx.Node, user: fx.Node) -> fx.Node:
-        if node in depths and node not in copies:
+        if node in repeatable and node not in copies:
             for source in node.all_input_nodes:
                 again(source, user)
-            with gm.graph.inserting_before(user):
-                copies[node] = gm.graph.node_copy(node, lambda source: copies.get(source, source))
+            with user.graph.inserting_before(user):
+                copies[node] = user.graph.node_copy(node, lambda each: copies.get(each, each))
             copies[node].meta["origin"] = user.meta["origin"]
         return copies.get(node, node)
 
     for user in backward:
         for source in user.all_input_nodes:
-            if source in depths:
+            if source in repeatable:
                 user.replace_input_with(source, again(source, user))
                 erase_unused(source)
 

@@ -73,15 +73,15 @@ class Exchange:
         self.rank, self.size = resolve_group(group).rank(), resolve_group(group).size()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.by_sends = self.size > 1 and prefers_sends(group, self.device)
-        self.tag = _FIRST_TAG
+        self.index = 0  # in its program, which keeps its messages apart from others in flight
         self.then: Sequence[str] = ()  # groups over which the result is summed as well
         self._message = message_bytes // self.dtype.itemsize
         self._piece = PIECE_BYTES // self.dtype.itemsize
         self._stages: Iterator[None] = iter(())
 
-    def number(self, index: int) -> None:
-        """Keep this exchange's messages apart from those of others in flight."""
-        self.tag = _FIRST_TAG + 2 * index
+    @property
+    def tag(self) -> int:
+        return _FIRST_TAG + 2 * self.index
 
     def prepare(self) -> None:
         """Make the views of leased memory, once that is attached."""

@@ -10,12 +10,14 @@ from torch import Tensor, fx
 
 from spmd import collectives
 from spmd._torch.memory import copy_all
-from spmd.passes.blocks import stretch_numbers, stretches
+from spmd.passes.blocks import block, stretch_numbers, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes, is_collective
 from spmd.passes.exchanges import AllReduce, ReduceScatter, Split
 from spmd.passes.nodes import erase, finished, insert_call, nbytes, only_user, phase, static_value
 from spmd.passes.terms import DIRECT_BYTES, Term, split_terms, write_value
+
+_HELD_BYTES = 2**21
 
 
 @dataclass
@@ -167,6 +169,19 @@ class Fill:
             write(self._outs[index], add, *args[index])
 
 
+def _is_urgent(term: Term) -> bool:
+    """Whether to write the term at the end of its stretch, and not with the rest of its bucket.
+
+    That frees its operands, but cuts the compiled code, which only a block's end does anyway.
+    """
+    if not term.node.op.startswith("call") or nbytes(term.node) < DIRECT_BYTES:
+        return False
+    if "origin" in term.node.meta and block(term.node.meta["origin"].module):
+        return True
+    held = [arg for arg in term.args if isinstance(arg, fx.Node)]
+    return any(static_value(arg) is None for arg in held) or sum(map(nbytes, held)) >= _HELD_BYTES
+
+
 def _fills(
     bucket: _Bucket, ends: dict[fx.Node, fx.Node]
 ) -> dict[fx.Node, list[tuple[int, bool, Term]]]:
@@ -180,9 +195,7 @@ def _fills(
     written = set()
 
     def place(term: Term) -> fx.Node:
-        # Each fill cuts the compiled code, which holding a small value does not justify.
-        early = term.node.op.startswith("call") and nbytes(term.node) >= DIRECT_BYTES
-        return min(ends[term.node], last) if early else last
+        return min(ends[term.node], last) if _is_urgent(term) else last
 
     for slot, term in sorted(terms, key=lambda pair: (place(pair[1]), pair[1].node)):
         fills.setdefault(place(term), []).append((slot, slot in written, term))

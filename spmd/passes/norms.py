@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -15,7 +16,7 @@ from spmd.passes.chains import Chain, is_elementwise
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
 from spmd.passes.kernel import Kernel, Norm, sweep_arguments
-from spmd.passes.nodes import argument, erase, insert_call, static_value
+from spmd.passes.nodes import argument, insert_call, insert_op, static_value
 
 aten = torch.ops.aten
 NORM = aten.linalg_vector_norm.default
@@ -35,64 +36,80 @@ def _order(node: fx.Node, effects: Effects) -> float | None:
     return float(order) if isinstance(order, (int, float)) and order > 0 else None
 
 
-def _tail(part: fx.Node, order: float, effects: Effects) -> list[fx.Node] | None:
-    """The nodes from a local norm to `part`, if they make it the norm of a sharded tensor."""
-    tail = [part]
-    while len(tail[0].users) == 1 and effects.is_free(tail[0]) and tail[0].target is not NORM:
-        if len(tail[0].all_input_nodes) != 1:
+def _route(total: fx.Node, order: float, effects: Effects) -> list[fx.Node] | None:
+    """The nodes from a stack to its norm, if all they do is to combine each entry over ranks."""
+    route = total.all_input_nodes
+    while True:
+        node = route[0]
+        if len(node.users) != 1 or not effects.is_free(node):
             return None
-        tail.insert(0, tail[0].all_input_nodes[0])
-    if len(tail[0].users) != 1 or _order(tail[0], effects) != order:
-        return None
-    power = 1.0  # of the norm, that the value stands for
-    for node in tail[1:]:
-        exponent: Any = node.args[1] if len(node.args) > 1 else None
-        if node.target is aten.pow.Tensor_Scalar and exponent > 0:
-            power *= exponent
-        elif node.target is aten.sqrt.default:
-            power /= 2
+        if node.target is aten.stack.default:
+            break
+        if len(node.all_input_nodes) != 1:
+            return None
+        route = [*node.all_input_nodes, *route]
+    power = 1.0  # of a norm, that each entry stands for
+    for node in route[1:]:
+        option: Any = node.args[1] if len(node.args) > 1 else None
+        if node.target is aten.pow.Tensor_Scalar and option > 0:
+            power *= option
         elif node.target is collectives.all_reduce:
-            if node.args[1] != ("max" if order == math.inf else "sum"):
+            if option != "sum" or not math.isclose(power, order):
                 return None
-            if order != math.inf and not math.isclose(power, order):
+        elif node.target is CAST:
+            if not node.meta["val"].is_floating_point():
                 return None
-        elif node.target not in (CAST, collectives.wait):
+        elif node.target is not collectives.wait:
             return None
-    return tail if math.isclose(power, 1) else None
+    return route if math.isclose(power, 1) else None
 
 
 def merge_norms(gm: fx.GraphModule, context: Context) -> None:
+    """Replace a stack of norms, whose norm is taken, with the norm of all that this rank holds."""
     graph = gm.graph
     effects = Effects(graph)
     inner = {node for node in graph.nodes if is_elementwise(node, effects)}
     kernels: dict[Hashable, Kernel] = {}
     for total in graph.find_nodes(op="call_function", target=NORM):
-        stack, order = total.all_input_nodes[0], _order(total, effects)
-        if order is None or stack.target is not aten.stack.default or len(stack.users) != 1:
+        order = _order(total, effects)
+        if order is None or (route := _route(total, order, effects)) is None:
             continue
+        stack = route[0]
         parts: Any = stack.args[0]
-        if len(set(parts)) != len(parts) or not effects.is_free(stack):
+        if stack.meta["val"].dim() != 1:
             continue
-        kept, alike = [], {}  # type: ignore[var-annotated]
+        entries: list[fx.Node] = []
+        alike: dict[Hashable, list[fx.Node]] = {}
         for part in parts:
-            if (tail := _tail(part, order, effects)) is None:
-                kept.append(part)
-                continue
-            key = [(node.target, node.args[1:], node.kwargs) for node in tail[1:]]
-            value = tail[0].meta["val"]
-            alike.setdefault(repr((key, value.dtype, value.device)), []).append(tail)
-        old = [node for tails in alike.values() for tail in tails for node in tail]
+            if _order(part, effects) == order:
+                alike.setdefault((part.meta["val"].dtype, part.meta["val"].device), []).append(part)
+            else:
+                entries.append(part)
+        if len(route) > 1 and not all(_is_magnitude(entry) for entry in entries):
+            continue
         with graph.inserting_before(stack):
-            for tails in alike.values():
-                merged = _local_norm(gm, [tail[0] for tail in tails], order, inner, kernels)
-                for node in tails[0][1:]:
-                    merged = graph.node_copy(node, lambda _, source=merged: source)  # type: ignore[misc]
-                kept.append(merged)
-        stack.args = (kept,)
-        stack.kwargs = {}
-        stack.meta["val"] = stack.meta["val"].new_empty(len(kept))
-        erase(old)
+            entries += [_local_norm(gm, norms, order, inner, kernels) for norms in alike.values()]
+            stack.replace_all_uses_with(_norm_of(graph, entries, order, stack))
+        for node in route[1:]:
+            node.meta["val"] = node.meta["val"].new_empty(())
     drop_dead_nodes(graph)
+
+
+def _is_magnitude(node: fx.Node) -> bool:
+    """Whether the node is a norm, or one that this rank zeroes because another counts it."""
+    while node.target is CAST or (node.target is aten.masked_fill.Scalar and node.args[2] == 0):
+        node = node.all_input_nodes[0]
+    return node.target is NORM
+
+
+def _norm_of(graph: fx.Graph, parts: list[fx.Node], order: float, like: fx.Node) -> fx.Node:
+    if len(parts) == 1 and parts[0].target is operator.getitem and parts[0].meta.get("eager"):
+        return parts[0]
+    stack = insert_op(graph, aten.stack.default, (parts,), like)
+    stack.meta["val"] = like.meta["val"].new_empty(len(parts))
+    norm = insert_op(graph, NORM, (stack, order), like)
+    norm.meta["val"] = like.meta["val"].new_empty(())
+    return norm
 
 
 def _local_norm(
@@ -120,10 +137,4 @@ def _local_norm(
             kernels[key] = Kernel(graph, chains[0])
         sweep = Norm(kernels[key], chains, order, like.meta["val"])
         parts += insert_call(gm, "norm", sweep, sweep_arguments(chains), [like])[1]
-    if len(parts) == 1:
-        return parts[0]
-    stack = gm.graph.call_function(aten.stack.default, (parts,))
-    stack.meta.update(like.meta, val=like.meta["val"].new_empty(len(parts)))
-    norm = gm.graph.call_function(NORM, (stack, order))
-    norm.meta.update(like.meta)
-    return norm
+    return _norm_of(gm.graph, parts, order, like)

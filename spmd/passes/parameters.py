@@ -14,7 +14,7 @@ from spmd._torch.nodes import CAST, is_view
 from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
-from spmd.passes.effects import Effects
+from spmd.passes.effects import Effects, drop_dead_nodes
 from spmd.passes.exchanges import AllGather, ShareRows, Split
 from spmd.passes.nodes import erase, insert_call, nbytes, only_user, phase, static_value
 
@@ -40,6 +40,15 @@ def _gathers(graph: fx.Graph, purpose: str, effects: Effects) -> list[fx.Node]:
 def _split(gather: fx.Node) -> Split:
     rows: Any = gather.args[2]
     return Split(tuple(gather.meta["val"].shape), tuple(rows))
+
+
+def _stored(gather: fx.Node, effects: Effects) -> fx.Node:
+    """The shard before any change of its dtype, which the copy into a message makes for free."""
+    shard = gather.all_input_nodes[0]
+    if shard.target is CAST and effects.is_free(shard):
+        source = shard.all_input_nodes[0]
+        return source if source.meta["val"].device == shard.meta["val"].device else shard
+    return shard
 
 
 def _by_kind(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
@@ -70,8 +79,9 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     effects = Effects(graph)
     gathers = _gathers(graph, "parameter", effects)
     gathers = [
-        node for node in gathers if node.all_input_nodes[0].op == "placeholder" and node.users
+        node for node in gathers if node.users and _stored(node, effects).op == "placeholder"
     ]
+    shards = {node: _stored(node, effects) for node in gathers}
     if not gathers:
         return
     sources = _made_from(gathers, effects)
@@ -98,12 +108,12 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
             unit, size = unit + 1, 0
             head = next(node for node in stretch if node.op != "placeholder")
         now = phase(users[0])
-        for node in sorted(used, key=lambda node: node.all_input_nodes[0]):
+        for node in sorted(used, key=lambda node: (shards[node], node)):
             then, when = last_use.get(node, (-3, None))
             # Two units on, its next gather would start just as this copy is freed.
             if unit - then > 2 and not (node is largest and when == now):
                 with graph.inserting_before(head):
-                    copies[node] = graph.node_copy(node)
+                    copies[node] = graph.node_copy(node, _recast)
                 copies[node].meta["unit"] = unit
             size += nbytes(node) if then != unit else 0
             last_use[node] = unit, now
@@ -113,6 +123,11 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
                 if arg in sources:
                     user.replace_input_with(arg, _remake(arg, user, sources, remade))
     erase(list(sources))
+    drop_dead_nodes(graph)
+
+
+def _recast(shard: fx.Node) -> fx.Node:
+    return shard.graph.node_copy(shard) if shard.target is CAST else shard
 
 
 def _remake(
@@ -130,6 +145,7 @@ def _remake(
 def prefetch(gm: fx.GraphModule, context: Context) -> None:
     """Merge each unit's gathers, and start them while the unit before it computes."""
     graph = gm.graph
+    effects = Effects(graph)
     units: dict[int, list[fx.Node]] = {}
     for node in graph.nodes:
         if "unit" in node.meta:
@@ -141,7 +157,7 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
         for alike in _by_kind(gathers):
             splits, like, group = list(map(_split, alike)), alike[0].meta["val"], alike[0].args[4]
             exchange = AllGather(splits, like, str(group), context.message_bytes)
-            shards = [node.args[0] for node in alike]
+            shards = [_stored(node, effects) for node in alike]
             leases = [exchange.results, exchange.packed]
             with graph.inserting_before(ahead or here):
                 meta = {"leases": leases, "exchange": exchange}
@@ -157,6 +173,7 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
                 node.replace_all_uses_with(item)
         ahead = here
     erase([node for gathers in units.values() for node in gathers])
+    drop_dead_nodes(graph)
 
 
 def share_updates(gm: fx.GraphModule, context: Context) -> None:

@@ -15,7 +15,7 @@ from spmd._torch.distributed import resolve_group
 from spmd.passes.coalesce import Coalesced
 from spmd.passes.effects import is_collective
 from spmd.passes.exchanges import Exchange
-from spmd.passes.nodes import static_value
+from spmd.passes.nodes import argument, static_value
 
 
 def _role(group: str) -> list[int]:
@@ -28,15 +28,21 @@ def _describe(kind: Any, groups: Sequence[str], dtype: Any, shapes: Any) -> str:
     roles = list(map(_role, groups))
     # Groups that never meet may hold different shards, so only the whole world's sizes must agree.
     everyone = math.prod(map(len, roles)) == dist.get_world_size()
-    return repr((kind, roles, dtype, shapes if everyone else None))
+    line = f"{kind} of {dtype} over ranks {' then '.join(map(str, roles))}"
+    if shapes is None or not everyone:
+        return line
+    if len(shapes) == 1:
+        return f"{line}: {shapes[0]}"
+    digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]
+    return f"{line}: {len(shapes)} tensors, shapes {digest}"
 
 
 def _line(node: fx.Node) -> str | None:
     call = node.meta.get("runtime")
     if isinstance(call, Coalesced):
-        return _describe((str(call.op), call.args[0]), call.args[1:], call.dtype, call.shapes)
+        return _describe(f"{call.op} ({call.args[0]})", call.args[1:], call.dtype, call.shapes)
     if isinstance(exchange := getattr(call, "__self__", None), Exchange):
-        kind = type(exchange).__name__, call.__name__, exchange.tag  # type: ignore[union-attr]
+        kind = f"{type(exchange).__name__}.{call.__name__}[{exchange.index}]"  # type: ignore[union-attr]
         shapes = exchange.splits if "exchange" in node.meta else None
         return _describe(kind, [exchange.group, *exchange.then], exchange.dtype, shapes)
     if not is_collective(node) or node.target is collectives.wait:
@@ -50,14 +56,13 @@ def _line(node: fx.Node) -> str | None:
     # A batch size may be symbolic on one rank and not on another. The driver compares those.
     fixed = value is not None and node.meta.get("purpose", "activation") != "activation"
     return _describe(
-        (str(node.target), node.args[1:2] if simple else None),
+        f"{node.target} ({argument(node, 1, 'reduce_op')})" if simple else node.target,
         [group],
         getattr(node.meta.get("val"), "dtype", None),
-        tuple(value.shape) if value is not None and fixed else None,
+        [tuple(value.shape)] if value is not None and fixed else None,
     )
 
 
 def signature(graph: fx.Graph) -> str:
-    """The number of steps of communication, and a digest of their order, kinds and sizes."""
-    lines = [line for node in graph.nodes if (line := _line(node)) is not None]
-    return f"{len(lines)}:{hashlib.sha256(repr(lines).encode()).hexdigest()[:16]}"
+    """One line for each step of communication, in order."""
+    return "\n".join(line for node in graph.nodes if (line := _line(node)) is not None)

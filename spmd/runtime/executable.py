@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -38,14 +39,16 @@ class Executable:
         nodes = list(gm.graph.nodes)
         exchanges = [node.meta["exchange"] for node in nodes if "exchange" in node.meta]
         for index, exchange in enumerate(exchanges):
-            exchange.number(index)
+            exchange.index = index
         self.signature = signature(gm.graph)
         leases = {lease for node in nodes for lease in node.meta.get("leases", ())}
         self._tenant = Tenant(list(leases), exchanges)
         pool.admit(self._tenant)
         self._neighbours = _neighbours(gm.graph)
-        self._state: list[Tensor] = []
-        self._changed: list[Tensor] = []
+        roles = map(_role, gm.graph.find_nodes(op="placeholder", sort=True))
+        self._gradients = [index for index, role in enumerate(roles) if role is ir.Role.GRADIENT]
+        self._state: list[Any] = []
+        self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
 
         self._run: Callable[..., Any] = gm.forward
         if not once:
@@ -59,16 +62,23 @@ class Executable:
     def bind(self, state: Sequence[Tensor]) -> None:
         """Take the tensors of the state placeholders. Small ones may get a new `data_ptr`."""
         self._state = list(state)
-        self._changed = [state[index] for index in self._written if index < len(state)]
+        self._fleeting = []
         with torch.no_grad():
             for indices in self._neighbours:
                 pack([state[index] for index in indices])
 
     def __call__(self, *rest: Any) -> list[Any]:
+        inputs = [*self._state, *rest]
+        for index, gradient in self._fleeting:
+            inputs[index] = gradient()
+        if not self._fleeting:  # a step may drop a `.grad`, and its memory should go with it
+            for index in self._gradients:
+                self._fleeting.append((index, weakref.ref(inputs[index])))
+                self._state[index] = None
         with torch.no_grad():
-            outputs = self._run(*self._state, *rest)
+            outputs = self._run(*inputs)
         # Kernels write through addresses, which autograd's check for stale values cannot see.
-        torch.autograd.graph.increment_version(self._changed)
+        torch.autograd.graph.increment_version([inputs[index] for index in self._written])
         return list(outputs)
 
 
@@ -108,8 +118,7 @@ def _neighbours(graph: fx.Graph) -> list[list[int]]:
             small = [
                 index[each.node]
                 for each in column
-                if (role := _role(each.node)) is not None
-                and role < ir.Role.TENSOR
+                if _role(each.node) in (ir.Role.PARAMETER, ir.Role.BUFFER, ir.Role.OPTIMIZER)
                 and each.numel == each.node.meta["val"].numel()
                 and each.numel * each.node.meta["val"].dtype.itemsize <= SMALL_BYTES
             ]

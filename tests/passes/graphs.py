@@ -167,9 +167,10 @@ def language_model(style, layers=4, group=None, replicas=None):
             grads = [all_reduce(grad, "gradient", group=replicas) for grad in grads]
         grads = [grad * (1 / dist.get_world_size()) for grad in grads]
         norms = [torch.linalg.vector_norm(grad) for grad in grads]
+        norms = torch.stack(norms)
         if style != "replicate":
-            norms = [all_reduce(norm**2, group=group) ** 0.5 for norm in norms]
-        total = torch.linalg.vector_norm(torch.stack(norms))
+            norms = all_reduce(norms**2, group=group) ** 0.5
+        total = torch.linalg.vector_norm(norms)
         factor = (1 / (total + 1e-6)).clamp(max=1)
         fresh = [m * 0.9 + grad * factor for m, grad in zip(momenta, grads, strict=True)]
         rows = [own_rows(p, group) for p in stored] if style == "shard_update" else stored

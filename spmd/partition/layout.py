@@ -61,7 +61,7 @@ class Layout:
 
     def role_of(self, owner: str | None) -> Role | None:
         node = self._by_name.get(owner or "")
-        return node and node.meta["input"].role
+        return None if node is None else node.meta["input"].role
 
     def updated(self, owner: str | None) -> Placements:
         """How the update of that tensor is spread, and with it the gradient and optimizer state."""
@@ -177,7 +177,7 @@ class Layout:
                 d for d, n in enumerate(shape) if d not in taken and isinstance(n, int) and n > 1
             ]
             if free:
-                dim = max(free, key=lambda d: min(shape[d], axis.size))  # noqa: B023
+                dim = max(free, key=lambda d: min(shape[d], axis.size))
                 placements = with_placement(
                     placements, i, Shard(dim, chunks(shape[dim], axis.size))
                 )

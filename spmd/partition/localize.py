@@ -316,8 +316,8 @@ class _Writer:
         assert val is not None
         if not val.is_contiguous() or extent(val.storage_offset()) != 0:
             raise PartitionError(
-                f"as_strided reads the memory behind a view that is spread over the ranks."
-                f"{user_line(step.call.node)}\n  Call it on `tensor.clone()` of a contiguous tensor."
+                "as_strided reads the memory behind a view that is spread over the ranks."
+                f"{user_line(step.call.node)}\n  Call it on a contiguous copy of the view."
             )
 
 
@@ -332,5 +332,5 @@ def _from_parameter(value: fx.Node, new_parameters: set[Any]) -> bool:
 
 
 def _is_kept(given: Any, size: Any) -> bool:
-    """A -1 is spelt out, as an empty shard would leave it open, unless only the data can tell."""
+    """A -1 is spelt out, as an empty shard leaves it open, unless only the data can tell."""
     return given != -1 or depends_on_data(size)

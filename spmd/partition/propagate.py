@@ -31,6 +31,7 @@ from spmd.partition.placement import (
 from spmd.partition.plan import Plan, Step, is_item
 from spmd.partition.rule import Choice
 from spmd.partition.rules import builder_for, takes_shape_only
+from spmd.partition.rules.shapes import dims_of
 
 aten = torch.ops.aten
 _LATENCY = 1024  # what starting a collective costs, in elements sent
@@ -128,28 +129,20 @@ class _Propagation:
 
     def _note_rows(self, value: fx.Node, step: Step, output: int) -> None:
         """After an op that needs the whole batch, each rank goes back to its rows of the result."""
-        if origin(step.call.node).phase == "backward" or step.call.name in ("", "copy_"):
+        call, placements = step.call, step.produced[output]
+        if origin(call.node).phase == "backward" or call.outputs[output] is None:
             return
-        if step.call.outputs[output] is None or step.call.op in (ir.read_grad, ir.sync_buffer):
+        if call.op in (ir.read_grad, ir.sync_buffer) or ir.is_write(call.node):
             return
-        placements = step.produced[output]
-        for axis, produced in enumerate(placements):
-            for i in step.read if produced is REPLICATE else ():
-                shard = self._current(step.call.operands[i])[axis]
-                if (
-                    not isinstance(shard, Shard)
-                    or not shard.of_batch
-                    or step.wanted[i][axis] == shard
-                ):
-                    continue
-                shape, size = step.call.output_shapes[output], step.call.input_shapes[i][shard.dim]
-                dims = [dim for dim, each in enumerate(shape) if each == size != 1]
-                if shard.dim in dims or len(dims) == 1:
-                    rows = replace(shard, dim=shard.dim if shard.dim in dims else dims[0])
-                    if consistent(shape, with_placement(placements, axis, rows), self._layout.axes):
-                        placements = self._preferred[value] = with_placement(placements, axis, rows)
-                        self._whole.add((value, axis))
-                        break
+        for axis in range(len(placements)):
+            for i in step.read if placements[axis] is REPLICATE else ():
+                shard = self._current(call.operands[i])[axis]
+                rows = _rows_in(step, i, shard, output) if isinstance(shard, Shard) else None
+                split = placements if rows is None else with_placement(placements, axis, rows)
+                if rows and consistent(call.output_shapes[output], split, self._layout.axes):
+                    placements = self._preferred[value] = split
+                    self._whole.add((value, axis))
+                    break
 
     def _output(self, step: Step) -> None:
         results = step.call.node.meta["results"]
@@ -215,9 +208,7 @@ class _Propagation:
             if not has:
                 continue
             seeds = self._seeds(step, axis, has, on_gradients)
-            choice = min(
-                self._choices(step, axis, has, seeds), key=lambda c: self._cost(step, axis, has, c)
-            )
+            choice = self._cheapest(step, axis, has, seeds)
             adopt(step, axis, choice)
             if seeds and not any(isinstance(p, Shard) for p in (*choice.inputs, *choice.outputs)):
                 gathered += [(axis, shard) for i, shard in seeds.items() if i in step.read]
@@ -245,22 +236,34 @@ class _Propagation:
         is_update = origin(step.call.node).phase == "update" or on_gradients
         return shards if not rows and (is_update or _narrows(step.call)) else rows
 
+    def _cheapest(
+        self, step: Step, axis: int, has: dict[int, Any], seeds: dict[int, Shard]
+    ) -> Choice:
+        costs = []
+        for choice in self._choices(step, axis, has, seeds):
+            if not fits(step, self._layout, axis, choice):
+                continue
+            costs.append((self._cost(step, axis, has, choice), len(costs), choice))
+            if costs[-1][0] == 0:
+                return choice
+        whole = Choice([REPLICATE] * len(step.wanted), [REPLICATE] * len(step.produced))
+        return min([*costs, (self._cost(step, axis, has, whole), len(costs), whole)])[2]
+
     def _choices(
         self, step: Step, axis: int, has: dict[int, Any], seeds: dict[int, Shard]
     ) -> Iterator[Choice]:
-        """The ways to run the op, the best first among those that cost the same."""
-        call, choices = step.call, []
+        """The ways that the op's rule allows, the best first among those that cost the same."""
+        call = step.call
         partials = {i: p for i, p in has.items() if isinstance(p, Partial) and i in step.read}
-        rule = step.rule if seeds or partials else None
-        for i, shard in seeds.items() if rule else ():
-            choice = rule.from_input(call, i, shard)  # type: ignore[union-attr]
+        if not (seeds or partials) or step.rule is None:
+            return
+        for i, shard in seeds.items():
+            choice = step.rule.from_input(call, i, shard)
             is_stored = self._layout.gathers_state[axis] and not shard.of_batch
             if choice and not (is_stored and _strains_update(call, has, choice)):
-                choices.append(choice)
-        for i, partial in partials.items() if rule else ():
-            choices += [c for c in rule.keeping(call, i, partial) if _has_terms(call, has, c)]  # type: ignore[union-attr]
-        yield from (choice for choice in choices if fits(step, self._layout, axis, choice))
-        yield Choice([REPLICATE] * len(call.operands), [REPLICATE] * len(call.outputs))
+                yield choice
+        for i, partial in partials.items():
+            yield from (c for c in step.rule.keeping(call, i, partial) if _has_terms(call, has, c))
 
     def _cost(self, step: Step, axis: int, has: dict[int, Any], choice: Choice) -> int:
         call, cost, kept = step.call, 0, 0
@@ -283,6 +286,23 @@ def _is_size(node: fx.Node) -> bool:
 
 def _of_batch(placement: Placement) -> bool:
     return isinstance(placement, Shard) and placement.of_batch
+
+
+def _rows_in(step: Step, operand: int, shard: Shard, output: int) -> Shard | None:
+    """The split of the output's dimension that stands for the operand's rows, judged by length."""
+    call, source = step.call, step.call.input_shapes[operand]
+    is_reduced = "keepdim" in call.arguments and shard.dim in dims_of(call.get("dim"), len(source))
+    if not shard.of_batch or is_reduced or source[shard.dim] == 1:
+        return None
+    factors = None if step.rule is None else step.rule.outputs[output]
+    dims = [
+        dim
+        for dim, size in enumerate(call.output_shapes[output])
+        if size == source[shard.dim] and (not factors or factors[dim] is None)
+    ]
+    if shard.dim in dims:
+        return shard
+    return replace(shard, dim=dims[0]) if len(dims) == 1 else None
 
 
 def _narrows(call: Call) -> bool:

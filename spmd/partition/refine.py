@@ -54,7 +54,7 @@ def _better(plan: Plan, step: Step, axis: int, wishes: set[Placement]) -> Choice
         return None
     if plan.layout.axes[axis].per_rank and origin(call.node).phase != "update":
         return None
-    return step.rule and step.rule.from_output(call, shard)
+    return None if step.rule is None else step.rule.from_output(call, shard)
 
 
 def _can_reduce_first(plan: Plan, step: Step, axis: int) -> bool:

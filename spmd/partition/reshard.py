@@ -123,7 +123,7 @@ class _Lowering:
             self._apply(collectives.wait)
 
     def _open(self, shard: Shard, held: int | None) -> tuple[int, list[Extent]]:
-        """Gives the shard's blocks a dimension of their own, and returns the split one and its sizes.
+        """Gives the shard's blocks their own dimension. Returns the split one, and its sizes.
 
         `held` is this rank's number if it holds only its piece.
         """
@@ -203,7 +203,7 @@ def _spliced(shape: Shape, dim: int, count: int, *sizes: Extent) -> Shape:
 
 
 def _common_cuts(source: Placements, target: Placements) -> set[int]:
-    """The axes whose shards stay: those that, with all before them on their dimension, are equal."""
+    """The axes whose shards stay: they and all before them on their dimension are equal."""
     kept = set()
     for dim in {shard.dim for _, shard in shards(source)}:
         old, new = ([cut for cut in shards(p) if cut[1].dim == dim] for p in (source, target))

@@ -19,8 +19,8 @@ Factors: TypeAlias = Sequence[Hashable | None]
 class Choice(NamedTuple):
     """A way to run an op along one axis: a placement for each operand and each output."""
 
-    inputs: list[Placement]
-    outputs: list[Placement]
+    inputs: Sequence[Placement]
+    outputs: Sequence[Placement]
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Rule:
         """How the op runs if that operand is split so."""
         if self.reshapes:
             moved = shard.reshaped(call.input_shapes[0], call.output_shapes[0])
-            return moved and Choice([shard], [moved])
+            return None if moved is None else Choice([shard], [moved])
         return self._spread(call, self.inputs[operand], call.input_shapes[operand], shard)
 
     def from_output(self, call: Call, shard: Shard) -> Choice | None:
         """How the op runs if its one output is to be split so."""
         if self.reshapes:
             moved = shard.reshaped(call.output_shapes[0], call.input_shapes[0])
-            return moved and Choice([moved], [shard])
+            return None if moved is None else Choice([moved], [shard])
         return self._spread(call, self.outputs[0] or (), call.output_shapes[0], shard)
 
     def keeping(self, call: Call, operand: int, partial: Partial) -> list[Choice]:

@@ -73,7 +73,7 @@ def register_rule(
     sides = [side.split(",") for side in formula.split("->")]
     if len(sides) != 2 or not all(_is_term(term) for side in sides for term in side):
         raise ValueError(
-            f'`formula` must look like "mk,kn->mn", with no letter twice in a term, not {formula!r}.'
+            f'`formula` must look like "mk,kn->mn", no letter twice in a term, not {formula!r}.'
         )
     for each in ops:
         counts = len(tensor_parameters(each)), len(schema(each).returns)

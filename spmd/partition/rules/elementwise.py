@@ -58,18 +58,15 @@ def _log_sigmoid(call: Call) -> Rule | None:
 
 # These read only the shape and type of their first operand.
 LIKE = frozenset(
-    "empty_like zeros_like ones_like full_like rand_like randn_like randint_like zero fill "
-    "uniform normal_functional exponential".split()
+    [f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")]
+    + ["zero", "fill", "uniform", "normal_functional", "exponential"]
 )
-LOSSES = (
-    "mse_loss smooth_l1_loss huber_loss soft_margin_loss binary_cross_entropy "
-    "binary_cross_entropy_with_logits"
-).split()
+LOSSES = [f"{kind}_loss" for kind in ("mse", "smooth_l1", "huber", "soft_margin")]
+LOSSES += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
 LOSS_GRADIENTS = [f"{name}_backward" for name in LOSSES if not name.endswith("logits")]
-_GRADIENTS = (
-    "elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logit mish native_dropout "
-    "sigmoid silu softplus softshrink tanh threshold"
-).split()
+_GRADIENTS = ["elu", "gelu", "hardshrink", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu"]
+_GRADIENTS += ["logit", "mish", "native_dropout", "sigmoid", "silu", "softplus", "softshrink"]
+_GRADIENTS += ["tanh", "threshold"]
 
 RULES: dict[str, Builder] = {
     **dict.fromkeys(sorted(LIKE), pointwise()),

@@ -12,7 +12,7 @@ from spmd.partition.extents import Extent, product, shape_of
 from spmd.partition.rule import Builder, Factors, Rule, rule
 from spmd.partition.rules.shapes import dims_of, except_for
 
-_KEEP_ELEMENTS = "unsqueeze squeeze reshape view slice expand alias clone detach _to_copy".split()
+_KEEP_ELEMENTS = ("unsqueeze", "squeeze", "reshape", "view", "slice", "expand", "alias", "_to_copy")
 
 
 def _counts_to(index: fx.Node, size: Extent) -> bool:

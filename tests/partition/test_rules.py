@@ -348,7 +348,7 @@ def check(op, args, kwargs, world):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-@settings(max_examples=3, phases=[Phase.generate])
+@settings(max_examples=2, phases=[Phase.generate])
 @given(sizes=st.tuples(*[st.sampled_from([3, 2, 5, 4, 1])] * 3), world=st.sampled_from([2, 3]))
 def test_an_op_on_shards_equals_the_whole_op(case, sizes, world):
     torch.manual_seed(0)

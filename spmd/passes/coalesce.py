@@ -28,12 +28,12 @@ class Coalesced:
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         flat = torch.cat([each if each.dim() == 1 else each.reshape(-1) for each in tensors])
-        parts = torch.split_with_sizes_copy(
+        parts = torch.ops.aten.split_with_sizes_copy.default(
             collectives.wait(self.op(flat, *self.args)), self._lengths
         )
         return [
             part if len(shape) == 1 else part.view(shape)
-            for part, shape in zip(parts, self.shapes, strict=True)  # type: ignore[arg-type]
+            for part, shape in zip(parts, self.shapes, strict=True)
         ]
 
 

@@ -66,6 +66,7 @@ class Sweep:
             if vector.node.op != "placeholder" or not vector.node.meta["val"].is_contiguous()
         ]
         self._types = [(v.dtype, v.device) for v in chains[0].examples[: self.columns]]
+        self._homes = [(0, 0)] * len(chains)  # only chains with one home are joined
         self._addresses: list[int] = []
         self._runs: list[list[Tensor]] = []
         self._flats: dict[tuple[int, int, int], Tensor] = {}
@@ -101,15 +102,15 @@ class Sweep:
                 assert start + numel <= tensor.numel()
                 starts.append(addresses[index] + start * widths[column])
             if numel:
-                members.append((starts, numel))
+                members.append((self._homes[first // self.columns], starts, numel))
         joined: list[tuple[list[int], int]] = []
         ends = None
-        for starts, numel in sorted(members):
-            if starts == ends:
+        for home, starts, numel in sorted(members):
+            if (home, starts) == ends:
                 joined[-1] = joined[-1][0], joined[-1][1] + numel
             else:
                 joined.append((starts, numel))
-            ends = [start + numel * width for start, width in zip(starts, widths, strict=True)]
+            ends = home, [at + numel * width for at, width in zip(starts, widths, strict=True)]
 
         known, self._flats, self._runs = self._flats, {}, []
         for starts, numel in joined:
@@ -138,6 +139,12 @@ class Norm(Sweep):
 
     def __init__(self, kernel: Kernel, chains: Sequence[Chain], order: float, like: Tensor) -> None:
         super().__init__(kernel, chains)
+        # Replicas must round alike, so the order of the sum may not follow the allocator's luck.
+        firsts = [sweep_arguments([chain])[0][0].meta for chain in chains]
+        self._homes = [
+            (0, meta["slot"][0]) if "slot" in meta and self.columns == 1 else (1, index)
+            for index, meta in enumerate(firsts)
+        ]
         self._order, self._dtype, self._device = order, like.dtype, like.device
 
     def __call__(self, given: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:

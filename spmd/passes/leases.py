@@ -81,11 +81,11 @@ def plan_memory(gm: fx.GraphModule, context: Context) -> None:
 
 
 def _copy_returned_values(graph: fx.Graph) -> None:
-    """The next step overwrites the arena, so the user gets no view of it."""
+    """The next step overwrites the arena, so the user gets no view of it, nor of any bucket."""
     effects = Effects(graph)
     output = get_output_node(graph)
     for node in output.all_input_nodes:
-        if any("lives_in" in root.meta for root in effects.roots(node)):
+        if any("lives_in" in root.meta or "slot" in root.meta for root in effects.roots(node)):
             with graph.inserting_before(output):
                 copy = insert_op(graph, torch.ops.aten.clone.default, (node,), like=node)
             copy.meta["eager"] = True

@@ -55,7 +55,7 @@ def _by_kind(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
     kinds: dict[Hashable, list[fx.Node]] = {}
     for node in gathers:
         value = node.meta["val"]
-        kinds.setdefault((node.args[4], value.dtype, value.device), []).append(node)
+        kinds.setdefault((str(node.args[4]), value.dtype, value.device), []).append(node)
     return list(kinds.values())
 
 
@@ -160,7 +160,7 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
             shards = [_stored(node, effects) for node in alike]
             leases = [exchange.results, exchange.packed]
             with graph.inserting_before(ahead or here):
-                meta = {"leases": leases, "exchange": exchange}
+                meta: dict[str, Any] = {"leases": leases, "exchange": exchange}
                 insert_call(gm, "gather_start", exchange.start, (shards,), **meta)
             exchanges.append((exchange, alike, leases))
         for exchange, alike, leases in exchanges:
@@ -219,8 +219,9 @@ def share_updates(gm: fx.GraphModule, context: Context) -> None:
         for batch in batches:
             splits, like, group = list(map(_split, batch)), batch[0].meta["val"], batch[0].args[4]
             exchange = ShareRows(splits, like, str(group), context.message_bytes)
-            meta = {"leases": [exchange.packed], "exchange": exchange, "after_writes": True}
-            insert_call(gm, "share_start", exchange.start, ([targets[n] for n in batch],), **meta)
+            meta: dict[str, Any] = {"leases": [exchange.packed], "exchange": exchange}
+            wholes = ([targets[node] for node in batch],)
+            insert_call(gm, "share_start", exchange.start, wholes, after_writes=True, **meta)
             if previous is not None:
                 insert_call(gm, "share_finish", previous.finish, leases=[previous.packed])
             previous = exchange

@@ -40,6 +40,7 @@ class BufferPool:
     def nbytes(self) -> int:
         return sum(len(arena) for arena in self._arenas.values())
 
+    @torch.inference_mode(False)
     def admit(self, tenant: Tenant) -> None:
         needed: dict[torch.device, int] = {}
         for lease in tenant.leases:

@@ -23,6 +23,7 @@ _STRIDED = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter}
 class Kind(enum.Enum):
     INPUT = enum.auto()  # a placeholder or an attribute
     SIZE = enum.auto()  # made again from its symbols wherever it is needed
+    CONSTANT = enum.auto()  # a number, made again wherever it is needed
     VIEW = enum.auto()  # made again from its base wherever it is needed
     COMPUTE = enum.auto()
     EAGER = enum.auto()
@@ -132,6 +133,11 @@ class Nodes:
             return Kind.EAGER
         if mutates(target):
             return Kind.COMPUTE if is_write(node) else Kind.EAGER
+        if target is aten.full.default and not node.args[0] and not sources:
+            read_only = (
+                is_aten(user.target) and not aliased_arguments(user) for user in node.users
+            )
+            return Kind.CONSTANT if all(read_only) else Kind.COMPUTE
         if target is aten.reshape.default:
             return Kind.COMPUTE if _reshape_copies(node) else Kind.VIEW
         # `to` and `contiguous` are declared as views, and may copy.
@@ -158,5 +164,5 @@ class Nodes:
         return [
             self.base(source)
             for source in node.all_input_nodes
-            if self.kind[source] is not Kind.SIZE
+            if self.kind[source] not in (Kind.SIZE, Kind.CONSTANT)
         ]

@@ -112,7 +112,8 @@ class _Copier:
             return self.size(node.meta["val"])
         if is_write(node):
             return self.get(node.all_input_nodes[0])
-        assert self._nodes.kind[node] is Kind.VIEW, f"{node} is used before it is made"
+        remade = self._nodes.kind[node] in (Kind.VIEW, Kind.CONSTANT)
+        assert remade, f"{node} is used before it is made"
         return self.copy(node)
 
     def copy(self, node: fx.Node) -> fx.Node:

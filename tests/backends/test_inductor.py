@@ -68,6 +68,21 @@ def test_a_repeated_block_is_compiled_once_for_all_programs(caplog):
     assert counts(caplog) == [(2, 1, 1), (5, 1, 0)]
 
 
+def test_a_constant_that_blocks_share_leaves_them_equal():
+    gm = stack(3)
+    first = gm.graph.find_nodes(op="call_function", target=aten.mm.default)[0]
+    adds = gm.graph.find_nodes(op="call_function", target=aten.add.Tensor)
+    with gm.graph.inserting_before(first):
+        two = gm.graph.call_function(aten.full.default, ([], 2.0))
+    two.meta.update(first.meta, val=first.meta["val"].new_empty([], dtype=torch.float32))
+    for add in adds:
+        add.update_arg(1, two)
+    gm.recompile()
+    outer, units = split(gm)
+    assert [unit.uses for unit in units] == [3]
+    assert_same(gm, outer, random(3, 4), random(4, 4))
+
+
 def update(weight, momentum, rate):
     new = momentum * 0.9 + weight.sin()
     weight.copy_(weight - (rate**2 + 1) * new)

@@ -40,11 +40,11 @@ class _Shape:
 def convolve_by_matmul(gm: fx.GraphModule, context: Any) -> None:
     """Rewrites plain two-dimensional convolutions on the CPU, forward and backward."""
     for node in gm.graph.find_nodes(op="call_function", target=aten.convolution.default):
-        shape = _shape(node, *node.args[:2], node, node.args[3:])
+        shape = _shape(node, node.args[0], node.args[1], node, node.args[3:])
         if shape and shape.positions <= _POSITIONS * shape.weight[0]:
             replace(node, _forward(emitter(node), shape, *node.args[:3]))
     for node in gm.graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
-        shape = _shape(node, *node.args[1:3], node.args[0], node.args[4:10])
+        shape = _shape(node, node.args[1], node.args[2], node.args[0], node.args[4:10])
         unpacked = all(user.target is operator.getitem for user in node.users)
         if (
             shape

@@ -201,8 +201,8 @@ def main() -> None:
     tokens_per_step = args.accumulate * ranks * args.batch * args.length
     seconds = []
     for index in range(done, args.steps):
-        if len(seconds) < 2:
-            say("Compiling, which takes about a minute at first..." if seconds else "Tracing...")
+        if index == done:
+            say("Compiling: the first two steps take a minute or two, less once cached...")
         start, loss = time.perf_counter(), 0.0
         for part in range(args.accumulate):
             tokens = batch_of(rows, index * args.accumulate + part, args.batch, rank, ranks)

@@ -11,6 +11,20 @@ import transformers
 from examples import finetune
 
 TEXT = "The café's “open”.\nCome in.\n"
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
+CRASH_AFTER_A_SAVE = """
+import os
+import spmd
+from examples import finetune
+
+def save_and_crash(*args, save=spmd.save):
+    save(*args)
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        os._exit(1)
+
+spmd.save = save_and_crash
+finetune.main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +51,10 @@ def options(tmp_path_factory):
     return ["--model", folder, "--text", folder / "text.txt", "--length", 8, "--lr", 0.02]
 
 
-def run(*arguments, launcher=("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")):
-    command = [sys.executable, *launcher, "-m", "examples.finetune", *map(str, arguments)]
+def run(*arguments):
+    command = [sys.executable, *map(str, arguments)]
     root = Path(finetune.__file__).parents[1]
-    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -49,10 +63,14 @@ def held_out(output, when):
     return float(re.search(rf"Held-out loss {when}: ([\d.]+)", output)[1])
 
 
-def test_it_learns_under_torchrun_and_resumes_in_one_process(options, tmp_path):
+def test_it_learns_under_torchrun_through_a_crash_and_resumes_in_one_process(options, tmp_path):
     saved, exported = tmp_path / "checkpoint", tmp_path / "export"
-    options = [*options, "--backend", "eager", "--accumulate", 2]
-    first = run(*options, "--mode=fully_shard", "--steps=6", "--save", saved, "--export", exported)
+    options = [*options, "--backend", "eager"]
+    script = ["--no-python", sys.executable, "-c", CRASH_AFTER_A_SAVE]
+    outputs = ["--save", saved, "--save-every=1", "--export", exported]
+    first = run(*TORCHRUN, *script, *options, "--mode=fully_shard", "--steps=8", *outputs)
+    assert re.findall(r"step +(\d+)/8", first) == list("12345678")
+    assert "after step 1" in first
     assert held_out(first, "after") < 0.7 * held_out(first, "before")
     assert "tokens a second" in first and "Sample: 'w" in first
 
@@ -61,9 +79,9 @@ def test_it_learns_under_torchrun_and_resumes_in_one_process(options, tmp_path):
     loss = finetune.evaluate(model, finetune.load_rows(args, tokenizer)[1])
     assert loss == pytest.approx(held_out(first, "after"), abs=1e-4)
 
-    second = run(*options, "--steps=7", "--resume", saved, launcher=())
+    second = run("-m", "examples.finetune", *options, "--steps=9", "--resume", saved)
     assert held_out(second, "before") == pytest.approx(loss, abs=1e-4)
-    assert re.findall(r"step +(\d+)/7", second) == ["7"]
+    assert re.findall(r"step +(\d+)/9", second) == ["9"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

@@ -10,12 +10,10 @@ from typing import Any
 import torch
 import torch._dynamo  # optimizers import it on first use, which must not happen inside a trace
 from torch import fx
-from torch._C._dynamo.guards import dict_version
-from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
-from torch._subclasses.fake_impls import fast_detach
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import (
@@ -36,9 +34,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
-    "dict_version",
     "enable_python_dispatcher",
-    "fast_detach",
     "tree_leaves",
     "tree_map",
 ]
@@ -82,6 +78,16 @@ def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=True)
 
 
+def meta_tensor(fake: FakeTensor) -> torch.Tensor:
+    """What a fake tensor is made from."""
+    with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(fake.fake_mode):
+        return torch.ops.aten.detach.default(fake)
+
+
+def is_symbolic(tensor: torch.Tensor) -> bool:
+    return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
+
+
 def new_symbol(mode: FakeTensorMode, name: str, example: int) -> torch.SymInt:
     assert mode.shape_env is not None
     source = ConstantSource(name)
@@ -112,6 +118,13 @@ def forget_new_symbols(mode: FakeTensorMode) -> None:
 def real_tensors() -> Iterator[None]:
     """Steps out of the trace."""
     with no_function_modes(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def no_modes() -> Iterator[None]:
+    """A quicker `real_tensors`, for code that touches no fake and no tensor subclass."""
+    with no_function_modes(), torch._C._DisableTorchDispatch():
         yield
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from spmd._torch import tracing
 from spmd.capture.builder import Builder, Known, Value
 from spmd.ir import Origin
 
@@ -67,6 +68,8 @@ def write(builder: Builder, view: View, value: Value) -> None:
 
 def is_contiguous(tensor: torch.Tensor) -> bool:
     """Whether it surely is, with no guard added."""
+    if not tracing.is_symbolic(tensor):
+        return tensor.is_contiguous()
     step = 1
     for size, stride in zip(reversed(tensor.shape), reversed(tensor.stride()), strict=True):
         if not (statically_known_true(size == 1) or statically_known_true(stride == step)):
@@ -77,7 +80,8 @@ def is_contiguous(tensor: torch.Tensor) -> bool:
 
 def laid_out(builder: Builder, value: Value, like: torch.Tensor) -> Value:
     """Kernels may rely on a tensor being contiguous if it was so in the plain step."""
-    if isinstance(value, Known) or is_contiguous(value.meta["val"]) or not is_contiguous(like):
+    val = like if isinstance(value, Known) else value.meta["val"]
+    if val is like or is_contiguous(val) or not is_contiguous(like):
         return value
     return builder.emit(aten.clone.default, value, memory_format=torch.contiguous_format)
 

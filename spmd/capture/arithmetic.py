@@ -83,7 +83,8 @@ class Arithmetic:
         if type(number) is Expr and number.measured:
             return self._measured(number).to(device, dtype)
         with self._recorder.editing() as builder:
-            fake = torch.empty((), dtype=dtype, device=device)
+            kind = {"dtype": dtype, "device": device}
+            fake = builder.fakes.call(torch.ops.aten.empty.memory_format, ([],), kind)
             self._recorder.define(fake, builder.known(number, dtype, fake.device))
         return fake
 

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from spmd._torch import tracing
+from spmd.capture.fakes import Fakes
 from spmd.capture.scalars import Expr, Tape
 from spmd.ir import Origin
 from spmd.sizes import SizeNodes, Symbolic, expression
@@ -41,18 +42,20 @@ class _OnHost:
     kwargs: tuple[tuple[str, Any], ...]
     types: str  # 1 and 1.0 are equal keys, but promote differently
 
-    def tensor(self, *numbers: Any) -> torch.Tensor:
+    def run(self, *numbers: Any) -> tuple[Any, torch.dtype]:
         given = iter(numbers)
 
         def fill(arg: Any) -> Any:
             if isinstance(arg, Known):
-                return torch.tensor(next(given), dtype=arg.dtype, device=CPU)
+                return torch.scalar_tensor(next(given), dtype=arg.dtype, device=CPU)
             return arg
 
-        return self.op(*map(fill, self.args), **dict(self.kwargs))
+        with tracing.no_modes():
+            result = self.op(*map(fill, self.args), **dict(self.kwargs))
+            return result.item(), result.dtype
 
     def __call__(self, *numbers: Any) -> Any:
-        return self.tensor(*numbers).item()
+        return self.run(*numbers)[0]
 
 
 def ancestors(
@@ -81,9 +84,10 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 
 class Builder:
-    def __init__(self, fake_mode: tracing.FakeTensorMode, tape: Tape) -> None:
+    def __init__(self, tape: Tape) -> None:
         self.graph = fx.Graph()
-        self.fake_mode = fake_mode
+        self.fakes = Fakes()
+        self.fake_mode = self.fakes.mode
         self.origin = Origin("forward")
         self.scalars: dict[Expr, fx.Node] = {}
         self._tape = tape
@@ -120,22 +124,18 @@ class Builder:
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda arg: arg.meta["val"])
-        return self._append(op, args, kwargs, op(*fake_args, **fake_kwargs))
+        return self._append(op, args, kwargs, self.fakes.result(op, fake_args, fake_kwargs))
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         """As `call`, for an op whose fake result is at hand."""
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
-        return self.unpack(self._append(op, args, kwargs, self.snapshot(result)))
+        return self.unpack(self._append(op, args, kwargs, self.fakes.val(result)))
 
     def mark(self, marker: Any, value: Value) -> fx.Node:
         node = self.node(value)
-        return self._append(marker, (node,), {}, torch.empty_like(node.meta["val"]))
-
-    def snapshot(self, val: Any) -> Any:
-        """A copy that autograd and in-place changes of shape leave alone."""
-        if isinstance(val, torch.Tensor):
-            return tracing.fast_detach(self.fake_mode, val)
-        return type(val)(map(self.snapshot, val)) if isinstance(val, list | tuple) else val
+        return self._append(
+            marker, (node,), {}, self.fakes.result(aten.empty_like.default, (node.meta["val"],), {})
+        )
 
     def unpack(self, node: fx.Node) -> Any:
         val = node.meta["val"]
@@ -179,28 +179,31 @@ class Builder:
             return None
         slots = tuple(Known(None, a.dtype, CPU) if isinstance(a, Known) else a for a in args)
         fn = _OnHost(op, slots, tuple(options.items()), repr((slots, options)))
-        with tracing.real_tensors():
-            number = self._tape.apply(fn, *(arg.number for arg in inputs))
-            dtype = _result_dtype(fn, len(inputs))
+        number = self._tape.apply(fn, *(arg.number for arg in inputs))
+        dtype = _result_dtype(fn, len(inputs))
         devices = [kwargs.get("device"), *(a.device for a in inputs if a.device != CPU), CPU]
         return Known(number, dtype, next(filter(None, devices)))
 
     def known(self, number: Any, dtype: torch.dtype, device: torch.device) -> Known:
         """The number as a tensor would hold it."""
-        with tracing.real_tensors():
-            return Known(self._tape.apply(_rounder(dtype), number), dtype, device)
+        return Known(self._tape.apply(_rounder(dtype), number), dtype, device)
 
 
 @functools.cache
 def _rounder(dtype: torch.dtype) -> Callable[[Any], Any]:
     if dtype == torch.float64:
         return float
-    return lambda number: torch.scalar_tensor(number, dtype=dtype, device=CPU).item()
+
+    def rounded(number: Any) -> Any:
+        with tracing.no_modes():
+            return torch.scalar_tensor(number, dtype=dtype, device=CPU).item()
+
+    return rounded
 
 
 @functools.lru_cache(maxsize=256)
 def _result_dtype(fn: _OnHost, count: int) -> torch.dtype:
-    return fn.tensor(*[1] * count).dtype
+    return fn.run(*[1] * count)[1]
 
 
 def _foldable(op: Any) -> bool:

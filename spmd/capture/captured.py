@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from spmd._torch import tracing
 from spmd.capture.assembly import Assembled
+from spmd.capture.counters import Counters
 from spmd.capture.guard import Guard
 from spmd.capture.outcome import Outcome
 from spmd.capture.reads import Read, TensorRead
@@ -37,6 +37,21 @@ class Captured:
     is_random: bool
     reason: str = ""  # why the last match failed
     _sizes_fit: Callable[[Sequence[int]], bool] = lambda sizes: True  # noqa: E731
+
+    def __post_init__(self) -> None:
+        groups = {e: reads for e, reads in self.leaves.items() if isinstance(reads[0], TensorRead)}
+        self._counters = {expr: Counters(reads) for expr, reads in groups.items()}
+        whole = {frozenset(each.reads): each for each in self._counters.values()}
+        self._counted = [
+            (number, whole.get(frozenset(reads)) or Counters(reads))
+            for number, reads in self.graph.counters
+        ]
+
+    def settle(self) -> None:
+        """Accepts where the tensors lie now."""
+        for counters in self._counters.values():
+            counters.pack()
+        self.guard.settle()
 
     def seal(self) -> None:
         """Takes in what has been assumed of the symbolic sizes. A back end may add to that."""
@@ -67,9 +82,12 @@ class Captured:
 
     def _bind_leaves(self, values: list[Any]) -> bool:
         for expr, reads in self.leaves.items():
-            found = [read.value for read in reads]
-            if isinstance(reads[0], TensorRead):
-                found = list(map(Tensor.item, found))
+            if expr not in self._counters:
+                found = [read.value for read in reads]
+            else:
+                if self.guard.moved and not self.guard.moved.isdisjoint(reads):
+                    self._counters[expr].unpack()
+                found = self._counters[expr].read()
             if len(found) > 1 and found.count(found[0]) != len(found):
                 self.reason = f"{reads[0].path} no longer equals that of the other parameters"
                 return False
@@ -91,10 +109,8 @@ class Captured:
 
     def finish(self, outputs: list[Any], values: list[Any]) -> Any:
         """Does the Python side of the step, and gives its result."""
-        for number, reads in self.graph.counters:
-            tensors = [read.value for read in reads]
-            value = values[number.index] if isinstance(number, Expr) else number
-            tracing.copy_each(tensors, [tensors[0].new_tensor(value)] * len(tensors))
+        for number, counters in self._counted:
+            counters.write(values[number.index] if isinstance(number, Expr) else number)
         if self.measured:
             for expr in self.exprs:
                 if expr in self.measured:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from spmd import sharded
-from spmd._torch.tracing import dict_version
+from spmd._torch.versions import Versions
 from spmd.capture.reads import STALE, Alias, Attributes, Read, TensorRead, namespace
 
 _FIELDS = [attrgetter(name) for name in ("requires_grad", *TensorRead.FIELDS)]
@@ -62,26 +62,28 @@ class Guard:
         self.reason = ""  # why the last check failed
         self.moved: set[Read] = set()  # tensors that were replaced, or whose memory was
         self._arguments = arguments
-        self._versions = _Table([dict_version], by_identity=False)
         self._addresses = _Table([torch.Tensor.data_ptr], by_identity=False)
         self._fields = _Table(_FIELDS, by_identity=True)
-        self._polled: list[Read] = []
         self._held: dict[Read, Any] = {}  # the object that each watched read last led to
         self._pending: set[Read] = set()
         self._aliases: set[Alias] = set()
         self._visited: set[Read] = set()
-        for root in (arguments, *others):
-            for read in _below(root):
+        for read in (each for root in (arguments, *others) for each in _below(root)):
+            if read.watch == "tensor":
                 self._watch(read, read.value)
-                if read.watch == "poll" and not read.volatile:
-                    self._polled.append(read)
+            elif read.watch is not None and not read.volatile:
+                self._held[read] = read.value
+        self._polled = [read for read in self._held if read.watch == "poll"]
+        self._dicts = [read for read in self._held if read.watch == "version"]
+        self._dict_rows = {read: row for row, read in enumerate(self._dicts)}
+        self._versions = Versions([_dict(read, read.value) for read in self._dicts])
 
     def _watch(self, read: Read, value: Any) -> None:
         if read.watch is None or read.volatile:
             return
         self._held[read] = value
         if read.watch == "version":
-            self._versions.put(read, namespace(value) if isinstance(read, Attributes) else value)
+            self._versions.put(self._dict_rows[read], _dict(read, value))
         elif isinstance(read, TensorRead):
             self._addresses.put(read, sharded.local(value))
             if read.has_fields:
@@ -93,7 +95,9 @@ class Guard:
         if not self._visit(self._arguments, arguments):
             return False
         self._pending.update(
-            self._versions.changed(), self._addresses.changed(), self._fields.changed()
+            map(self._dicts.__getitem__, self._versions.changed()),
+            self._addresses.changed(),
+            self._fields.changed(),
         )
         for read in self._polled:
             items = read.open(self._held[read])
@@ -147,6 +151,10 @@ class Guard:
             self._addresses.put(read, _NOTHING)
             self._fields.clear(owner)
             self._pending.add(owner)
+
+
+def _dict(read: Read, value: Any) -> dict[Any, Any]:
+    return namespace(value) if isinstance(read, Attributes) else value
 
 
 _value = attrgetter("value")

@@ -149,7 +149,7 @@ class Inputs:
                 expr = self.number(read, number, replace(where, group=group), is_shared)
                 given.initial = Known(expr, fake.dtype, fake.device)
             else:
-                given.initial = given.node = builder.placeholder(builder.snapshot(fake))
+                given.initial = given.node = builder.placeholder(builder.fakes.val(fake))
                 if where.role is Role.BUFFER and not isinstance(real, DTensor):
                     builder.origin = ir.Origin("forward")
                     given.initial = builder.mark(ir.sync_buffer, given.node)
@@ -221,21 +221,25 @@ class Inputs:
             "device": self._device if real.is_meta else real.device,
         }
         meta: dict[str, Any] = {}
-        with tracing.real_tensors():
-            shape, stride, layout = real.shape, real.stride(), memory_format(real)
         if self.is_batch(real):
             batch, sizes = self._batches[id(real)]
             rows, inner = sizes[: len(batch.rows)], sizes[len(batch.rows) :]
             inner.insert(batch.dim, sum(rows[1:], rows[0]))
             if len(rows) > 1:
                 meta["rows"] = tuple(rows)
-            fake = torch.empty(inner, memory_format=layout, **kind)
+            fake = torch.empty(inner, memory_format=memory_format(real), **kind)
             return Given(read, fake, where, meta=meta, batch_dim=batch.dim)
         if isinstance(real, DTensor):
             meta.update(placements=tuple(real.placements), mesh=real.device_mesh)
         elif getattr(real, "spmd_placements", None) is not None:
             meta["placements"] = tuple(real.spmd_placements)  # type: ignore[attr-defined]
-        return Given(read, torch.empty_strided(shape, stride, **kind), where, meta=meta)
+        op = torch.ops.aten.empty_strided.default
+        return Given(
+            read,
+            self._recorder.builder.fakes.call(op, (real.shape, real.stride()), kind),
+            where,
+            meta=meta,
+        )
 
 
 def _memory(tensor: Tensor) -> Hashable:

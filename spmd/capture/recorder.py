@@ -19,6 +19,7 @@ from spmd.capture.randomness import Draws
 
 aten = torch.ops.aten
 
+_DEVICE = torch.ops.prim.device.default
 _METADATA = {
     aten.sym_size,
     aten.sym_stride,
@@ -71,11 +72,8 @@ class Recorder(tracing.DispatchMode):
 
     def define(self, tensor: torch.Tensor, value: Value) -> Memory:
         """Makes `tensor` the owner of new memory."""
-        is_val = isinstance(value, fx.Node) and same_sizes(
-            value.meta["val"].stride(), tensor.stride()
-        )
-        layout = value.meta["val"] if is_val else self.builder.snapshot(tensor)  # type: ignore[union-attr]
-        memory = Memory(value if is_val else aliasing.laid_out(self.builder, value, layout), layout)
+        layout = self.builder.fakes.val(tensor)
+        memory = Memory(aliasing.laid_out(self.builder, value, layout), layout)
         self._views[id(tensor)] = tensor, View(memory)
         return memory
 
@@ -99,6 +97,8 @@ class Recorder(tracing.DispatchMode):
             yield self.builder
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is _DEVICE and type(args[0]) is tracing.FakeTensor:
+            return args[0].fake_device
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler") or op.overloadpacket in _METADATA:
             return op(*args, **kwargs)
@@ -150,7 +150,7 @@ class Recorder(tracing.DispatchMode):
             return self._view(op, args, kwargs)
         if functional.written_arguments(op):
             return self._mutate(op, args, kwargs)
-        result = op(*args, **kwargs)
+        result = self.builder.fakes.call(op, args, kwargs)
         self._bind(result, self._compute(op, args, kwargs, result, traced=True))
         return result
 
@@ -191,7 +191,7 @@ class Recorder(tracing.DispatchMode):
         if number is not None:
             self.define(fake, self.builder.known(number, fake.dtype, fake.device))
         else:
-            node = self.builder.placeholder(self.builder.snapshot(fake))
+            node = self.builder.placeholder(self.builder.fakes.val(fake))
             self.constants[node] = constant
             self.define(fake, node)
         return fake
@@ -244,7 +244,7 @@ class Recorder(tracing.DispatchMode):
                 self._origins.refuse(f"calls {op}", "Make a new tensor instead.")
             self.rebind(base, self._view(pure, args, kwargs))
             return op(*args, **kwargs)
-        result = op(*args, **kwargs)
+        result = self.builder.fakes.call(op, args, kwargs)
 
         def add(tensor: torch.Tensor, op: Any, *args: Any, **kwargs: Any) -> None:
             view = View(parent.memory, parent, op, args, kwargs, self.builder.origin)

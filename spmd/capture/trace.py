@@ -80,7 +80,7 @@ class _Trace:
         origins = self._origins = Origins(call.step)
         self._speech = Speech(origins, setting.lessons)
         self._tape = Tape(lambda: origins.current().source, self._unknowable, self._speech.text)
-        self._builder = Builder(tracing.new_fake_mode(), self._tape)
+        self._builder = Builder(self._tape)
         self._draws = Draws(origins)
         self._recorder = Recorder(self._builder, origins, self._draws, self._stray)
         self._gradients = Gradients(self._recorder, origins)

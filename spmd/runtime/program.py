@@ -145,7 +145,7 @@ class Program:
     def bind(self) -> None:
         assert self.executable is not None and self.compiled is not None
         captured = self.captured
-        if not self._is_bound or not captured.guard.moved.isdisjoint(self.state.slots):
+        if not self._is_bound or any(read in self.state.slots for read in captured.guard.moved):
             self.state.check_memory()
             self.compiled.flat_state = self._flat_state()
             with torch.inference_mode(False):
@@ -153,7 +153,7 @@ class Program:
             self.compiled.mod = next((read.value for read in captured.modules.values()), None)
             self.compiled.opt = next((read.value for read in captured.optimizers), None)
             self._is_bound = True
-            captured.guard.settle()
+            captured.settle()
         captured.guard.moved.clear()
 
     def run(self, values: list[Any], last: bool) -> Any:

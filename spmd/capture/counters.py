@@ -1,0 +1,54 @@
+"""Tensors that hold one number between them, such as the step count of each parameter."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from spmd._torch import tracing
+from spmd._torch.memory import is_aliased, tensor_at
+from spmd.capture.reads import Read
+
+
+class Counters:
+    """Laid end to end where possible, so that a call reads and writes them with one op each."""
+
+    def __init__(self, reads: list[Read]) -> None:
+        self.reads = reads
+        self._flat: torch.Tensor | None = None
+
+    def _tensors(self) -> list[torch.Tensor]:
+        return [read.value for read in self.reads]
+
+    def unpack(self) -> None:
+        """To be called when any of the tensors was replaced or moved."""
+        self._flat = None
+
+    def pack(self) -> None:
+        tensors = self._tensors()
+        if self._flat is not None or len(tensors) == 1 or any(map(is_aliased, tensors)):
+            return
+        size, start = tensors[0].element_size(), tensors[0].data_ptr()
+        with torch.inference_mode(False):
+            if all(t.data_ptr() == start + index * size for index, t in enumerate(tensors)):
+                # Another program's work. The guard keeps the tensors, and so the memory, alive.
+                self._flat = tensor_at(start, len(tensors), tensors[0].dtype, tensors[0].device)
+                return
+            self._flat = flat = torch.stack(tensors)
+            for index, tensor in enumerate(tensors):
+                # A storage of its own, so that files hold it as before.
+                storage = flat.untyped_storage()[index * size : (index + 1) * size]
+                tensor.data = flat.new_empty(0).set_(storage, 0, ())
+
+    def read(self) -> list[Any]:
+        if self._flat is not None:
+            return self._flat.tolist()
+        return [tensor.item() for tensor in self._tensors()]
+
+    def write(self, number: Any) -> None:
+        if self._flat is not None:
+            self._flat.fill_(number)
+        else:
+            tensors = self._tensors()
+            tracing.copy_each(tensors, [tensors[0].new_tensor(number)] * len(tensors))

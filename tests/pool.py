@@ -1,6 +1,7 @@
 """Long-lived gloo workers that run the functions sent to them."""
 
 import datetime
+import gc
 import multiprocessing
 import tempfile
 import time
@@ -14,6 +15,7 @@ import torch.distributed as dist
 
 def _serve(rank, size, store, pipe, group_timeout):
     torch.set_num_threads(1)
+    gc.freeze()  # collections then skip all that torch's import made
     timeout = datetime.timedelta(seconds=group_timeout)
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     while True:

@@ -36,7 +36,7 @@ class Captured:
     runs_once: bool  # it creates state, after which its guard no longer holds
     is_random: bool
     reason: str = ""  # why the last match failed
-    _sizes_fit: Callable[[Sequence[int]], bool] = lambda sizes: True  # noqa: E731
+    _sizes_fit: Callable[[Sequence[int]], bool] = lambda sizes: True
 
     def __post_init__(self) -> None:
         groups = {e: reads for e, reads in self.leaves.items() if isinstance(reads[0], TensorRead)}

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spmd import ir
+from spmd import ir, sharded
 from spmd._torch import tracing
 from spmd.capture.assembly import Assembly
 from spmd.capture.builder import Builder, ancestors, is_random
@@ -57,7 +57,6 @@ class Setting:
     lessons: Lessons
     overrides: Sequence[Override]
     device: torch.device  # where tensors that are still on the meta device will be
-    prepare_optimizer: Callable[[torch.optim.Optimizer], None]
 
 
 def capture(call: Call, symbols: list[Hashable], setting: Setting) -> Captured:
@@ -180,7 +179,7 @@ class _Trace:
             for parent, name, child, fqn in replacements(value, self._setting.overrides):
                 self._replacements.append((parent, name, child, f"{path}.{fqn}"))
         else:
-            self._setting.prepare_optimizer(value)
+            sharded.follow_successors(value)
 
     def _apply_replacements(self) -> None:
         while self._replacements:

@@ -1,30 +1,15 @@
-"""Keeps the user's optimizers right while spmd replaces parameters and holds back reductions."""
+"""Stops an optimizer from stepping, outside a compiled step, on gradients that are not reduced."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor
 from torch.optim import Optimizer
 
-from spmd import sharded
 from spmd._torch import tracing
 from spmd.capture.results import UNREDUCED
 from spmd.capture.trace import is_tracing
 from spmd.errors import SpmdError
-
-
-def follow_successors(opt: Optimizer) -> None:
-    """Points the optimizer at the parameters that have replaced its own."""
-    for group in opt.param_groups:
-        for index, parameter in enumerate(group["params"]):
-            if (successor := sharded.current(parameter)) is not parameter:
-                group["params"][index] = successor
-    keys = [sharded.current(key) if isinstance(key, Tensor) else key for key in opt.state]
-    if any(new is not old for new, old in zip(keys, opt.state, strict=True)):
-        states = list(opt.state.values())
-        opt.state.clear()
-        opt.state.update(zip(keys, states, strict=True))
 
 
 def forbid_unreduced_step(opt: Optimizer) -> None:

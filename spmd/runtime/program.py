@@ -90,6 +90,7 @@ class Program:
             for index, (source, info, _) in enumerate(entries[len(self._state) :])
             if info.name in captured.graph.written
         ]
+        self._dropped = set(captured.dropped)
         self._is_bound = False
 
     def _feeder(self, source: Any, info: ir.Input, placements: Any) -> Callable[[list[Any]], Any]:
@@ -147,9 +148,14 @@ class Program:
         captured = self.captured
         if not self._is_bound or any(read in self.state.slots for read in captured.guard.moved):
             self.state.check_memory()
-            self.compiled.flat_state = self._flat_state()
+            flat_state = self._flat_state()
             with torch.inference_mode(False):
-                self.executable.bind(self.compiled.flat_state)
+                self.executable.bind(flat_state)
+            # An incoming gradient is replaced by the run, and must not outlive it here.
+            self.compiled.flat_state = [
+                tensor.new_empty(0) if source in self._dropped else tensor
+                for source, tensor in zip(self._state, flat_state, strict=True)
+            ]
             self.compiled.mod = next((read.value for read in captured.modules.values()), None)
             self.compiled.opt = next((read.value for read in captured.optimizers), None)
             self._is_bound = True

@@ -17,7 +17,6 @@ from spmd.capture.reads import Read, TensorRead
 from spmd.errors import TraceError
 from spmd.ir import Role
 from spmd.modes import ParallelMode
-from spmd.runtime.optimizers import follow_successors
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class State:
                 for read in (slot.read, *slot.read.aliases):
                     holders.replace(read, tensor)
         for read in self._captured.optimizers:
-            follow_successors(read.value)
+            sharded.follow_successors(read.value)
 
     def check_memory(self) -> None:
         """The graph takes its inputs to be apart, so a tensor that it writes must overlap none."""

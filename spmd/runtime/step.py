@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import gc
 import inspect
 import logging
 import time
 import warnings
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +25,6 @@ from spmd.ranks import channel, ensure_process_group, lost_ranks_explained
 from spmd.runtime.agreement import Facts, digest
 from spmd.runtime.batches import Batches, Position, describe, positions
 from spmd.runtime.buffers import BufferPool
-from spmd.runtime.optimizers import follow_successors
 from spmd.runtime.program import Compiled, Options, Program
 
 log = logging.getLogger("spmd")
@@ -58,6 +59,18 @@ def _ambient(positional: int) -> Hashable:
         tracing.autocast_state(),
         (cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.math_sdp_enabled()),
     )
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Compiling makes many objects that stay, and each full collection would visit them all."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def positional_names(fn: Callable[..., Any]) -> list[str]:
@@ -98,7 +111,11 @@ class Step:
         arguments.update(kwargs)
         if not self._entries:
             ensure_process_group()
-        entry, values = self._agreed(arguments, len(args)) or self._negotiate(arguments, len(args))
+        match = self._agreed(arguments, len(args))
+        if match is None:
+            with _no_garbage_collection():
+                match = self._negotiate(arguments, len(args))
+        entry, values = match
         program = entry.program
         self._entries.remove(entry)
         if program.captured.runs_once:
@@ -214,7 +231,7 @@ class Step:
         if self._reason:
             log.info("%s is traced again: %s", self._name, self._reason)
         options, start = self._options, time.perf_counter()
-        setting = Setting(self._lessons, options.overrides, options.mode.device, follow_successors)
+        setting = Setting(self._lessons, options.overrides, options.mode.device)
         try:
             captured = capture(call, self._batches.symbols(call.batches), setting)
         except Exception as error:

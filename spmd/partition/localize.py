@@ -12,7 +12,7 @@ from spmd._torch.ops import depends_on_data
 from spmd.errors import PartitionError
 from spmd.partition.call import origin, user_line
 from spmd.partition.emit import Emitter
-from spmd.partition.extents import Shape, extent, shape_of
+from spmd.partition.extents import Shape, extent, shape_of, total
 from spmd.partition.placement import (
     AVERAGE,
     REPLICATE,
@@ -100,11 +100,31 @@ class _Writer:
         if value not in self._versions:
             return self._made[value] if isinstance(value, fx.Node) else value
         versions = self._versions[value]
+        if wanted not in versions and (own := self._own_range(value, wanted)) is not None:
+            versions[wanted] = own
         if wanted not in versions:
             source = min(versions, key=lambda has: sum(map(communicates, has, wanted)))
             purpose = self._purpose(value, source, wanted)
             versions[wanted] = self._reshard(value, versions[source], source, wanted, purpose)
         return versions[wanted]
+
+    def _own_range(self, value: fx.Node, wanted: Placements) -> fx.Node | None:
+        """This rank's piece of an `arange` over integers, made without the rest."""
+        step, cuts = self._plan.steps.get(value), shards(wanted)
+        if step is None or step.call.name != "arange" or len(cuts) != 1:
+            return None
+        (axis, shard), val = cuts[0], value.meta["val"]
+        start, stride = step.call.arguments.get("start", 0), step.call.arguments.get("step", 1)
+        is_plain = shard.blocks == 1 and not any(isinstance(each, Partial) for each in wanted)
+        if not is_plain or val.is_floating_point() or {type(start), type(stride)} != {int}:
+            return None
+        rank = self._axes[axis].rank
+        ends = [total([start, total(shard.sizes[:n]) * stride]) for n in (rank, rank + 1)]
+        args = (*self._emitter.argument(ends, val), stride)
+        options = {"dtype": val.dtype, "device": val.device}
+        return self._emitter.call(
+            aten.arange.start_step, args, self._local_value(val, wanted), **options
+        )
 
     def _purpose(self, value: fx.Node, source: Placements, target: Placements) -> str:
         moved = [has for has, wants in zip(source, target, strict=True) if communicates(has, wants)]

@@ -34,7 +34,10 @@ def test_an_op_with_no_rule_is_decomposed():
 
 
 def test_a_factory_is_made_at_its_local_size():
-    gm = on_rows(lambda h, w, b: h + torch.full((6, 2), 2.0).sum(1).view(6, 1, 1) * b)
+    def add_constants(h, w, b):
+        return h + (torch.full((6, 2), 2.0).sum(1) * torch.arange(20, 2, -3)).view(6, 1, 1) * b
+
+    gm = on_rows(add_constants)
     shapes = [node.meta["val"].shape for node in gm.graph.nodes if node.op == "call_function"]
     assert {shape[0] for shape in shapes} == {ROWS[0]}
 

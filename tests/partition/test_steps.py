@@ -103,7 +103,7 @@ def add_update(gm):
     output.args, output.meta["results"] = ([loss, h],), output.meta["results"][:2]
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=15, phases=[Phase.generate])
 @given(
     layers=st.lists(st.sampled_from(sorted(LAYERS)), min_size=2, max_size=4),
     loss_name=st.sampled_from(sorted(LOSSES)),

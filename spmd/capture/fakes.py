@@ -70,5 +70,7 @@ class Fakes:
 
     def _fresh(self, val: Any) -> Any:
         if isinstance(val, tracing.FakeTensor):
-            return tracing.FakeTensor(self.mode, self._metas[id(val)], val.fake_device)
+            with tracing.no_modes():
+                meta = self._metas[id(val)].data  # which has a version counter of its own
+            return tracing.FakeTensor(self.mode, meta, val.fake_device)
         return type(val)(map(self._fresh, val)) if isinstance(val, list | tuple) else val

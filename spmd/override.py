@@ -28,7 +28,7 @@ class Override(abc.ABC):
 def replacements(
     root: nn.Module, overrides: Sequence[Override]
 ) -> Iterator[tuple[nn.Module, str, nn.Module, str]]:
-    """Each swap as (parent, child's name, stand-in, child's full name), in the order to make them."""
+    """Each swap, in order, as (parent, child's name, stand-in, child's full name)."""
     swapped: dict[tuple[int, str], nn.Module] = {}
     for override in overrides:
         queue = deque([("", root)])

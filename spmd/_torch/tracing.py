@@ -88,7 +88,7 @@ def is_symbolic(tensor: torch.Tensor) -> bool:
     return tensor._has_symbolic_sizes_strides  # type: ignore[attr-defined]
 
 
-def new_symbol(mode: FakeTensorMode, name: str, example: int) -> torch.SymInt:
+def new_symbol(mode: FakeTensorMode, name: str, example: int) -> Any:
     assert mode.shape_env is not None
     source = ConstantSource(name)
     symbol = mode.shape_env.create_symbol(example, source, DimDynamic.DYNAMIC)

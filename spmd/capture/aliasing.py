@@ -89,7 +89,7 @@ def laid_out(builder: Builder, value: Value, like: torch.Tensor) -> Value:
 def flat_view(view: View) -> View | None:
     """The view's whole memory in one dimension, in storage order. None if it has gaps."""
     layout = view.memory.layout
-    order = sorted(range(layout.dim()), key=lambda dim: -layout.stride(dim))
+    order = sorted(range(layout.dim()), key=lambda dim: -layout.stride()[dim])
     if not is_contiguous(layout.permute(order)):
         return None
     permuted = View(view.memory, View(view.memory), aten.permute.default, (order,))

@@ -1,4 +1,4 @@
-"""Tensor maths with a `Scalar` operand, which becomes a tensor so that the graph takes any value."""
+"""Tensor maths with a `Scalar` operand, which becomes a tensor, and so an input of the graph."""
 
 from __future__ import annotations
 
@@ -56,14 +56,12 @@ _ON_TENSORS: dict[Any, Callable[..., Any]] = {
     operator.truediv: lambda a, b: a.double() / b,
     math.pow: lambda a, b: a.double() ** b,
     operator.pow: lambda a, b: a.double() ** b if b.is_floating_point() else a**b,
-    **{
-        getattr(math, name): lambda x, name=name: getattr(x.double(), name)()  # type: ignore[misc]
-        for name in ("sqrt", "exp", "log", "log2", "log10", "cos", "sin", "tanh", "isnan", "isinf")
-    },
     math.isfinite: torch.isfinite,
     math.floor: lambda x: x.floor().long(),
     math.ceil: lambda x: x.ceil().long(),
 }
+for _name in ("sqrt", "exp", "log", "log2", "log10", "cos", "sin", "tanh", "isnan", "isinf"):
+    _ON_TENSORS[getattr(math, _name)] = getattr(torch, _name)
 _WIDEST = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 
 
@@ -94,7 +92,7 @@ class Arithmetic:
             element = source.reshape(-1)[index] if source.dim() else source
             return element.to(_WIDEST.get(type(expr.value), torch.float64))
         is_operator = getattr(expr.fn, "__module__", None) == "_operator"
-        fn = _ON_TENSORS.get(expr.fn) or (expr.fn if is_operator else self._pin(expr))
+        fn: Any = _ON_TENSORS.get(expr.fn) or (expr.fn if is_operator else self._pin(expr))
         found = {a: self._measured(a) for a in expr.args if type(a) is Expr and a.measured}
         device = next(iter(found.values())).device
         args = [found[a] if a in found else self.tensor(a, None, device) for a in expr.args]

@@ -35,7 +35,7 @@ Value = fx.Node | Known
 
 @dataclass(frozen=True)
 class _OnHost:
-    """An op on `Known` values, as a function of their numbers. torch runs it, so it rounds alike."""
+    """An op on `Known` values, as a function of their numbers. torch runs it, for its rounding."""
 
     op: tracing.OpOverload
     args: tuple[Any, ...]
@@ -154,7 +154,7 @@ class Builder:
         self._sizes.learn(node)
         if isinstance(val, torch.Tensor):
             for dim, size in enumerate(val.shape):
-                if type(size) is not int and self._sizes.is_new(size):
+                if isinstance(size, torch.SymInt) and self._sizes.is_new(size):
                     self._append(aten.sym_size.int, (node, dim), {}, size)
         return node
 

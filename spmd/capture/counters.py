@@ -39,7 +39,7 @@ class Counters:
             for index, tensor in enumerate(tensors):
                 # A storage of its own, so that files hold it as before.
                 storage = flat.untyped_storage()[index * size : (index + 1) * size]
-                tensor.data = flat.new_empty(0).set_(storage, 0, ())
+                tensor.data = flat.new_empty(0).set_(storage, 0, (), ())
 
     def read(self) -> list[Any]:
         if self._flat is not None:

@@ -23,6 +23,7 @@ _EACH: dict[str, Callable[..., Any]] = {
     "addcdiv": lambda x, a, b, value=1: x.addcdiv(a, b, value=value),
     "addcdiv_": lambda x, a, b, value=1: x.addcdiv_(a, b, value=value),
 }
+_LOOP: dict[str, Any] = {"foreach": False, "fused": False}
 _KEYWORDS = {"scalars": "value", "weights": "weight"}
 
 
@@ -45,43 +46,30 @@ def _foreach(name: str, *args: Any, **kwargs: Any) -> Any:
     return args[0] if name.endswith("_") else results
 
 
-def _unscaled(options: dict[str, Any]) -> dict[str, Any]:
-    """GradScaler's arguments stay, so that the loop forms reject them."""
-    return {"foreach": False, "fused": False, **options}
-
-
-def _uncounted(steps: list[Tensor]) -> list[Tensor]:
+def _looped(update: Callable[..., None], **fixed: Any) -> Callable[..., None]:
     """A fused op is called after the step was counted, and the loop forms count it themselves."""
-    return [step - 1 for step in steps]
 
-
-def _fused_adam(decoupled: bool) -> Callable[..., None]:
-    def update(*lists: list[Tensor], **options: Any) -> None:
+    def call(*lists: list[Tensor], **options: Any) -> None:
         *tensors, steps = lists
-        adam(*tensors, _uncounted(steps), decoupled_weight_decay=decoupled, **_unscaled(options))  # type: ignore[call-arg, misc]
+        update(*tensors, [step - 1 for step in steps], **_LOOP, **fixed, **options)
 
-    return update
-
-
-def _fused_adagrad(*lists: list[Tensor], **options: Any) -> None:
-    *tensors, steps = lists
-    adagrad(*tensors, _uncounted(steps), **_unscaled(options))  # type: ignore[call-arg, misc]
+    return call
 
 
 def _fused_sgd(
     params: list[Tensor], grads: list[Tensor], buffers: Any, is_first_step: bool, **options: Any
 ) -> None:
     current: list[Any] = [None] * len(params) if is_first_step or not buffers else list(buffers)
-    sgd(params, grads, current, **_unscaled(options))
+    sgd(params, grads, current, **_LOOP, **options)
     if is_first_step:
         for buffer, first in zip(buffers, current, strict=False):
             buffer.copy_(first)
 
 
 _FUSED: dict[str, Callable[..., None]] = {
-    "_fused_adam_": _fused_adam(decoupled=False),
-    "_fused_adamw_": _fused_adam(decoupled=True),
-    "_fused_adagrad_": _fused_adagrad,
+    "_fused_adam_": _looped(adam, decoupled_weight_decay=False),
+    "_fused_adamw_": _looped(adam, decoupled_weight_decay=True),
+    "_fused_adagrad_": _looped(adagrad),
     "_fused_sgd_": _fused_sgd,
 }
 

@@ -19,7 +19,7 @@ def _is_repeatable(op: Any) -> bool:
     return getattr(op, "namespace", None) == "aten" and _UNREPEATABLE.isdisjoint(op.tags)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     kind = type(value)
     if kind is tracing.FakeTensor:
         sizes = (*value.shape, *value.stride(), value.storage_offset())

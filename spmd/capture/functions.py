@@ -104,7 +104,7 @@ class Functions(TorchFunctionMode):
         return self._stray(value) if is_real else value
 
     def _constant(self, value: Any) -> Any:
-        """Pins the Scalars, but for whole numbers read from tensors, which become symbolic sizes."""
+        """Pins the Scalars. Whole numbers read from tensors become symbolic sizes instead."""
         kind = type(value)
         if kind is Scalar and value.expr.measured and type(value.expr.value) is int:
             return self._arithmetic.tensor(value.expr, torch.int64, torch.device("cpu")).item()

@@ -129,7 +129,8 @@ class Guard:
         self._visited.add(read)
         self._aliases.update(read.aliases)
         if read.watch == "tensor" and (
-            self._held.get(read) is not value or self._addresses.differs(read, sharded.local(value))
+            id(self._held.get(read)) != id(value)
+            or self._addresses.differs(read, sharded.local(value))
         ):
             self.moved.add(read)
         self._watch(read, value)

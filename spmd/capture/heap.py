@@ -1,8 +1,7 @@
 """Follows the step through the user's objects.
 
 Whatever the step reaches is recorded as a read, and replaced by a stand-in: a fake for a tensor, a
-`Scalar` for a number that changes. Containers are opened whole. Other objects are opened one
-attribute at a time, as the step reads them, so that nothing else about them is guarded.
+`Scalar` for a number that changes. Containers are opened whole.
 """
 
 from __future__ import annotations
@@ -11,10 +10,10 @@ import array
 import contextlib
 import enum
 import functools
+import inspect
 import logging
 import os
 import random
-import sys
 import threading
 import types
 import weakref
@@ -25,8 +24,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from spmd import sharded
 from spmd._torch import tracing
@@ -35,8 +33,8 @@ from spmd.capture.frames import DRAW_OUTSIDE, unwatched
 from spmd.capture.holders import Change, Container, DictSlots, Slots
 from spmd.capture.inputs import Inputs, Where
 from spmd.capture.lessons import Lessons
+from spmd.capture.objects import Objects
 from spmd.capture.origins import Origins, Retrace
-from spmd.capture.patches import patched
 from spmd.capture.reads import MISSING, Read
 from spmd.capture.scalars import Tape
 from spmd.capture.standins import LAZY_MATH, Log, Untouchable
@@ -54,9 +52,7 @@ _OPAQUE = (
 )
 _NUMPY_GENERATORS = (np.random.Generator, np.random.RandomState)
 _LONG_LIST = 1000  # longer ones are opened only if the step looks inside
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
-_READ_BY_NAME = ("torch.nn.modules.module", "torch.optim.optimizer", "spmd.capture")
-
+_ITERATE_OUTSIDE = "Advance it, or write to it, outside the step."
 
 # Objects that cannot take stand-ins, but lead to others that can.
 _PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
@@ -81,25 +77,21 @@ class Heap:
         self.roots: list[Read] = []  # found other than through the arguments
         self.known: dict[int, Found] = {}  # by the ids of both the objects and their stand-ins
         self.sealed: set[str] = set()
-        self.modules: dict[str, Read] = {}  # those inside no other
-        self.optimizers: list[Read] = []
-        self.module_paths: dict[int, str] = {}
         self.tensor_attributes: dict[tuple[int, str], Any] = {}
+        self.objects = Objects(self, origins, prepare)
         self._inputs = inputs
         self._tape = tape
         self._origins = origins
         self._lessons = lessons
-        self._prepare = prepare  # sees each outermost module and each optimizer before it is opened
-        self._holders: list[Slots | Container] = []
+        self.holders: list[Slots | Container] = []
         self._logs: list[tuple[Read, Log, Where]] = []
         self._arrays: list[tuple[Read, Any]] = []
-        self._watched: dict[int, tuple[Slots, set[str]]] = {}
-        self._python_modules: list[dict[str, Any]] = []
-        self._names: set[str] = set()
         self._keep: list[Any] = []  # so that no id in `known` is used again
-        self._patches = contextlib.ExitStack()
-        self._hooked: set[type] = set()
         self._thread: int | None = threading.get_ident()  # None while the heap itself is reading
+
+    @property
+    def is_following(self) -> bool:
+        return self._thread == threading.get_ident()
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[None]:
@@ -162,35 +154,36 @@ class Heap:
             return self._array(value, where)
         where = Where(where.path, volatile=where.volatile, in_module=where.in_module)
         if isinstance(value, type):
-            return self._class(value, where)
+            self.objects.follow_classes(value)
+            return reads.Identical(where.path, value), value
         if isinstance(value, types.ModuleType):
-            return self._python_module(value, where)
+            self.objects.follow_python_module(value)
+            return reads.Identical(where.path, value), value
         if reads.is_ours(value) or hasattr(type(value), "__torch_dispatch__"):
-            return self._know(Read(where.path, value), value)
+            return self.know(Read(where.path, value), value)
         if isinstance(value, types.FunctionType):
             return self._function(value, where)
         if isinstance(value, types.CellType):
-            return self._fields(value, where, ["cell_contents"])
+            return self.fields(value, where, ["cell_contents"]), value
         if isinstance(value, weakref.ref):
             return self._weak(value, where)
         if type(value) in _PARTS:
             return self._parts(value, where, _PARTS[type(value)]), value
         if hasattr(type(value), "cache_info"):  # a cache would keep fakes, and hide reads
             read = self._parts(value, where, lambda cached: (cached.__wrapped__,))
-            return self._know(read, value.__wrapped__)
+            return self.know(read, value.__wrapped__)
         if isinstance(value, Iterator):
             return self._forbidden(
                 value, where, f"uses the iterator or file {where.path}", _ITERATE_OUTSIDE
             )
-        if isinstance(
-            getattr(value, "__self__", None) if callable(value) else None, np.random.RandomState
-        ) or isinstance(value, _NUMPY_GENERATORS):
+        owner = getattr(value, "__self__", None) if inspect.isroutine(value) else value
+        if isinstance(owner, _NUMPY_GENERATORS):
             return self._forbidden(value, where, "draws NumPy random numbers", DRAW_OUTSIDE)
         if isinstance(value, types.BuiltinFunctionType):
             return self._builtin(value, where)
-        return self._object(value, where)
+        return self.objects.open(value, where), value
 
-    def _know(self, read: Read, standin: Any) -> Found:
+    def know(self, read: Read, standin: Any) -> Found:
         self._keep.append(read.value)
         self.known[id(read.value)] = self.known[id(standin)] = read, standin
         return read, standin
@@ -227,16 +220,16 @@ class Heap:
             return read, standin
         log = Log(type(value), touched)
         self._logs.append((read, log, where))
-        return self._know(read, log)
+        return self.know(read, log)
 
     def _forbidden(self, value: Any, where: Where, what: str, fix: str) -> Found:
         standin = Untouchable(type(value), lambda: self._origins.refuse(what, fix))
-        return self._know(Read(where.path, value), standin)
+        return self.know(Read(where.path, value), standin)
 
     def _tensor(self, real: Tensor, where: Where) -> Found:
         read = reads.TensorRead(where.path, real, where.volatile, self._inputs.is_batch(real))
         fake = self._inputs.add(real, read, where)
-        self._know(read, fake)
+        self.know(read, fake)
         if not read.has_fields:
             return read, fake
         grad, *hooks, attributes = read.fields(real)
@@ -255,10 +248,16 @@ class Heap:
             vars(fake)[name] = self.tensor_attributes[id(fake), name] = standin
         return read, fake
 
+    def members(self, table: dict[str, Any], where: Where) -> Read:
+        """A module's table of parameters, buffers or children."""
+        return (
+            self.find(table, where) if id(table) in self.known else self._dict(table, where, ".{}")
+        )[0]
+
     def _dict(self, mapping: dict[Any, Any], where: Where, style: str = "[{!r}]") -> Found:
         read = reads.Entries(where.path, mapping, where.volatile)
-        self._know(read, mapping)
-        slots = self._hold(DictSlots(read, where))
+        self.know(read, mapping)
+        slots = self.hold(DictSlots(read, where))
         keys, values = list(slots.before), list(slots.before.values())
         if all(isinstance(key, (str, int, float, *_CONSTANTS)) for key in keys):
             read.keys = keys
@@ -304,8 +303,8 @@ class Heap:
             if sealed:
                 return sealed
         read = reads.Items(where.path, value, where.volatile)
-        self._know(read, value)
-        self._hold(Container(read, where, self._items(read, where)))
+        self.know(read, value)
+        self.hold(Container(read, where, self._items(read, where)))
         return read, value
 
     def _array(self, value: Any, where: Where) -> Found:
@@ -316,7 +315,7 @@ class Heap:
         # The step gets a copy, so that a write to it can be refused and leave no mark.
         standin = value.copy() if isinstance(value, np.ndarray) else value[:]
         self._arrays.append((read, standin))
-        return self._know(read, standin)
+        return self.know(read, standin)
 
     def _parts(self, value: Any, where: Where, parts: Callable[[Any], Any]) -> Read:
         read = reads.Fields(where.path, value, parts, isinstance(value, types.MappingProxyType))
@@ -327,7 +326,7 @@ class Heap:
     def _weak(self, ref: weakref.ref[Any], where: Where) -> Found:
         read = reads.Fields(where.path, ref, lambda ref: (ref(),), mutable=False)
         target = self._child(read, ref(), where.at("()"))
-        return self._know(read, weakref.ref(target) if isinstance(target, Tensor) else ref)
+        return self.know(read, weakref.ref(target) if isinstance(target, Tensor) else ref)
 
     def _builtin(self, fn: Any, where: Where) -> Found:
         if not isinstance(fn.__self__, list | dict | set | deque):
@@ -335,7 +334,7 @@ class Heap:
         read = reads.Fields(where.path, fn, lambda fn: (fn.__name__, fn.__self__), mutable=False)
         read.adopt(reads.Equal(where.path, fn.__name__))
         owner = self._child(read, fn.__self__, where.at(".__self__"))
-        return self._know(read, getattr(owner, fn.__name__))
+        return self.know(read, getattr(owner, fn.__name__))
 
     def _function(self, fn: types.FunctionType, where: Where) -> Found:
         """Its globals are read when it is called."""
@@ -347,7 +346,7 @@ class Heap:
             return [fn.__code__, *(fn.__closure__ or ()), *own]
 
         read = reads.Fields(where.path, fn, parts, mutable=False)
-        self._know(read, fn)
+        self.know(read, fn)
         self._child(read, fn.__code__, where)
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             self._child(read, cell, Where(f"{where.path}.{name}" if where.path else name))
@@ -360,8 +359,8 @@ class Heap:
             self._child(read, vars(fn), Where(f"{where.path}.__dict__"))
         return read, fn
 
-    def _hold(self, holder: Any) -> Any:
-        self._holders.append(holder)
+    def hold(self, holder: Any) -> Any:
+        self.holders.append(holder)
         return holder
 
     def _hold_fields(self, read: Read, where: Where, names: Callable[[], Iterable[str]]) -> Slots:
@@ -371,9 +370,9 @@ class Heap:
             fields = {name: holders.field_of(target, name) for name in names()}
             return {name: value for name, value in fields.items() if value is not MISSING}
 
-        return self._hold(Slots(read, where, content, holders.store_field))
+        return self.hold(Slots(read, where, content, holders.store_field))
 
-    def _fields(self, value: Any, where: Where, names: list[str]) -> Found:
+    def fields(self, value: Any, where: Where, names: list[str]) -> Read:
         """A cell, a class or an object with `__slots__`."""
         is_class, is_cell = isinstance(value, type), isinstance(value, types.CellType)
 
@@ -385,201 +384,14 @@ class Heap:
         read = reads.Fields(where.path, value, parts, mutable=True)  # type: ignore[arg-type]
         read.volatile = where.volatile and not is_class
         read.names = names
-        self._know(read, value)
+        self.know(read, value)
         slots = self._hold_fields(
             read, where, lambda: holders.class_names(value) if is_class else names
         )
         for name in names:
             below = Where(where.path if is_cell else f"{where.path}.{name}", volatile=read.volatile)
             slots.substitute(name, self._child(read, slots.before.get(name, MISSING), below))
-        return read, value
-
-    def _is_users_class(self, cls: type) -> bool:
-        module = sys.modules.get(cls.__module__)
-        is_mutable = cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE
-        if not is_mutable or issubclass(cls, enum.Enum | tuple):
-            return False
-        filename = getattr(module, "__file__", None)
-        if filename is None:  # typed at a prompt, or built into Python
-            return cls.__module__ not in sys.builtin_module_names and "." not in cls.__module__
-        return self._origins.is_users(filename)
-
-    def _class(self, cls: type, where: Where) -> Found:
-        self._follow_classes(cls.__mro__)
-        return reads.Identical(where.path, cls), cls
-
-    def _follow_classes(self, classes: Iterable[type]) -> None:
-        for cls in classes:
-            if id(cls) not in self.known and self._is_users_class(cls):
-                self.roots.append(
-                    self._fields(cls, Where(cls.__qualname__), holders.class_names(cls))[0]
-                )
-
-    def _python_module(self, module: types.ModuleType, where: Where) -> Found:
-        filename = getattr(module, "__file__", None)
-        is_new = all(vars(module) is not names for names in self._python_modules)
-        if filename and self._origins.is_users(filename) and is_new:
-            self._python_modules.append(vars(module))
-            self._read_globals(vars(module), self._names & vars(module).keys())
-        return reads.Identical(where.path, module), module
-
-    def enter(self, frame: types.FrameType, loaded: Iterable[str]) -> None:
-        """A function of the user's starts: reads the globals, and modules' names, that it may use."""
-        with self.reading():
-            new = set(frame.f_code.co_names) - self._names
-            self._names |= new
-            self._read_globals(frame.f_globals, loaded)
-            for names in self._python_modules:
-                self._read_globals(names, new & names.keys())
-
-    def _read_globals(self, names: dict[str, Any], wanted: Iterable[str]) -> None:
-        if id(names) not in self._watched:
-            read, seen = reads.Attributes(str(names.get("__name__")), names), set[str]()
-
-            def content() -> dict[str, Any]:
-                return {name: names[name] for name in seen if name in names}
-
-            slots = self._hold(Slots(read, Where(read.path), content, holders.store_attribute))
-            self._watched[id(names)] = slots, seen
-            self.roots.append(read)
-        slots, seen = self._watched[id(names)]
-        for name in sorted(wanted):
-            if name not in seen:
-                slots.include(name, names.get(name, MISSING))
-                self._read_attribute(slots, seen, name)
-
-    def _object(self, value: Any, where: Where) -> Found:
-        cls = type(value)
-        self._follow_classes(cls.__mro__)
-        slot_names = [
-            name
-            for base in cls.__mro__
-            if "__slots__" in vars(base)
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType)
-        ]
-        has_dict = cls.__dictoffset__ != 0
-        if slot_names:
-            return self._fields(value, where, slot_names + ["__dict__"] * has_dict)
-        can_hook = cls.__flags__ & _HEAP_TYPE and not cls.__flags__ & _IMMUTABLE_TYPE
-        if not has_dict or not (can_hook or cls is types.SimpleNamespace):
-            return reads.Identical(where.path, value), value
-        is_outermost = isinstance(value, nn.Module) and not where.in_module
-        if is_outermost or isinstance(value, Optimizer):
-            self._prepare(value, where.path)
-        is_container = where.volatile and not isinstance(value, nn.Module | Optimizer)
-        is_container = is_container and (
-            hasattr(cls, "__getitem__") or hasattr(cls, "__dataclass_fields__")
-        )
-        read = reads.Attributes(where.path, value, is_container)
-        self._know(read, value)
-        content = reads.namespace(value)
-        slots = self._hold(
-            Slots(
-                read,
-                Where(where.path, volatile=is_container),
-                content.copy,
-                holders.store_attribute,
-            )
-        )
-        seen: set[str] = set()
-        self._watched[id(value)] = slots, seen
-        if isinstance(value, nn.Module):
-            self._module(value, slots, seen, is_outermost)
-        elif isinstance(value, Optimizer):
-            self.optimizers.append(read)
-            self._read_attribute(slots, seen, "param_groups", live=True)
-            self._read_attribute(slots, seen, "state", role=Role.OPTIMIZER, group=where.path)
-        # A class's own `__getattribute__` may read any attribute, unseen.
-        is_custom = any(
-            isinstance(hook := vars(base).get("__getattribute__"), types.FunctionType)
-            and not reads.is_ours(hook)
-            for base in cls.__mro__
-        )
-        if is_custom or is_container or not can_hook:
-            self._read_all(slots, seen)
-        if can_hook:
-            self._hook(cls)
-        return read, value
-
-    def _module(self, module: nn.Module, slots: Slots, seen: set[str], is_outermost: bool) -> None:
-        path = slots.read.path
-        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel) or any(
-            base.__name__ in ("FSDPModule", "FullyShardedDataParallel")
-            for base in type(module).__mro__
-        ):
-            self._origins.refuse(
-                f"is given {path}, which is already wrapped in {type(module).__name__}",
-                "Pass the plain model: spmd does that work itself.",
-            )
-        self.module_paths[id(module)] = path
-        if is_outermost:
-            self.modules[path] = slots.read
-        roles = {
-            tracing.PARAMETERS: Role.PARAMETER,
-            tracing.BUFFERS: Role.BUFFER,
-            tracing.MODULES: Role.TENSOR,
-        }
-        for name, role in roles.items():
-            seen.add(name)
-            slots.read.names.append(name)  # type: ignore[attr-defined]
-            members = slots.before[name]
-            if id(members) in self.known:
-                self._child(slots.read, members, Where(path))
-            else:
-                slots.read.adopt(self._dict(members, Where(path, role, in_module=True), ".{}")[0])
-
-    def _read_attribute(self, slots: Slots, seen: set[str], name: str, **hints: Any) -> None:
-        seen.add(name)
-        value = reads.namespace(slots.target).get(name, MISSING)
-        if slots.is_untouched(name, value) and not name.startswith("_spmd_"):
-            where = slots.where.at(f".{name}", **hints)
-            read, standin = self.find(value, where)
-            slots.read.names.append(name)  # type: ignore[attr-defined]
-            slots.read.adopt(read)
-            slots.substitute(name, standin)
-
-    def _read_all(self, slots: Slots, seen: set[str]) -> None:
-        slots.read.all_names = reads.visible(slots.before)  # type: ignore[attr-defined]
-        for name in slots.before:
-            if name not in seen:
-                self._read_attribute(slots, seen, name)
-        seen.add("__dict__")
-
-    def _hook(self, cls: type) -> None:
-        """Makes the class tell of reads and writes of its followed instances."""
-        if cls in self._hooked:
-            return
-        self._hooked.add(cls)
-        get: Any = cls.__getattribute__
-        put: Any = cls.__setattr__
-        watched = self._watched
-
-        def __getattribute__(target: Any, name: str) -> Any:
-            entry = watched.get(id(target))
-            if entry and name not in entry[1] and self._thread == threading.get_ident():
-                if name != "__dict__":
-                    with self.reading():
-                        self._read_attribute(*entry, name)
-                elif not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_BY_NAME):
-                    with self.reading():
-                        self._read_all(*entry)
-            return get(target, name)
-
-        def __setattr__(target: Any, name: str, value: Any) -> None:
-            put(target, name, value)
-            entry = watched.get(id(target))
-            if entry and name in reads.namespace(target):
-                entry[0].assigned.add(name)
-
-        self._patches.enter_context(patched(cls, "__getattribute__", __getattribute__))
-        self._patches.enter_context(patched(cls, "__setattr__", __setattr__))
-
-    def replace_child(self, parent: nn.Module, name: str, child: nn.Module, path: str) -> None:
-        """Traces `child` in place of a submodule. The change is neither guarded nor replayed."""
-        members = reads.namespace(parent)[tracing.MODULES]
-        slots = next(h for h in self._holders if isinstance(h, DictSlots) and h.target is members)
-        slots.substitute(name, self.root(child, Where(path, in_module=True)))
+        return read
 
     def changes(self) -> list[Change]:
         """What the step did to the user's objects."""
@@ -589,15 +401,12 @@ class Heap:
                     f"writes to the array {read.path}", "Use a tensor, or write outside the step."
                 )
         with self.reading():
-            changes = [change for holder in self._holders for change in holder.changes()]
+            changes = [change for holder in self.holders for change in holder.changes()]
         logs = [Change(r, holders.store_more, None, log.added, w) for r, log, w in self._logs]
         return changes + [change for change in logs if change.value]
 
     def restore(self) -> None:
         self._thread = None
-        self._patches.close()
-        for holder in reversed(self._holders):
+        self.objects.patches.close()
+        for holder in reversed(self.holders):
             holder.restore()
-
-
-_ITERATE_OUTSIDE = "Advance it, or write to it, outside the step."

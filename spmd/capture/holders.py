@@ -6,7 +6,6 @@ import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CellType
 from typing import Any
 
 from spmd.capture.inputs import Where
@@ -49,7 +48,7 @@ def field_of(target: Any, name: str) -> Any:
         return vars(target).get(name, MISSING)
     try:
         return object.__getattribute__(target, name)
-    except ValueError if isinstance(target, CellType) else AttributeError:
+    except (AttributeError, ValueError):  # the second for an empty cell
         return MISSING
 
 

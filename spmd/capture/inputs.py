@@ -116,7 +116,7 @@ class Inputs:
         return id(tensor) in self._batches
 
     def number(self, read: Read, value: Any, where: Where, is_shared: bool) -> Expr:
-        key = read if where.group is None else (where.group, type(value), value)
+        key: Any = read if where.group is None else (where.group, type(value), value)
         if key not in self._groups:
             self._groups[key] = self._tape.given(value)
         expr = self._groups[key]
@@ -185,7 +185,7 @@ class Inputs:
             self._origins.refuse(
                 f"is given {where.path}, which is not dense", "Use a dense tensor."
             )
-        if isinstance(real, nn.parameter.UninitializedTensorMixin):
+        if nn.parameter.is_lazy(real):
             self._origins.refuse(
                 f"is given {where.path}, which a lazy module has not made yet",
                 "Call the model once before the step.",

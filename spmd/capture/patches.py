@@ -26,7 +26,7 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Calls from this thread go to `wrapper(original, ...)`. A reference kept for later is inert."""
+    """Calls from this thread go to `wrapper(original, ...)`. A kept reference goes inert."""
     original = getattr(owner, name)
     threads = [threading.get_ident()]
 

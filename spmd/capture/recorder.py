@@ -128,9 +128,10 @@ class Recorder(tracing.DispatchMode):
         return arg
 
     def _values(self, tree: Any) -> Any:
-        return fx.node.map_aggregate(
-            tree, lambda arg: self.value(arg) if isinstance(arg, torch.Tensor) else arg
-        )
+        def lower(arg: Any) -> Any:
+            return self.value(arg) if isinstance(arg, torch.Tensor) else arg
+
+        return fx.node.map_aggregate(tree, lower)
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "c10d":

@@ -1,4 +1,4 @@
-"""Decides which tensors leave the graph: those that the step returns, stores or leaves as `.grad`."""
+"""The tensors that leave the graph: those that the step returns, stores or leaves as `.grad`."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Results:
     def add_gradients(self, gradients: Gradients, recorder: Recorder) -> None:
         optimized = {
             id(self._heap.known[id(p)][1])
-            for read in self._heap.optimizers
+            for read in self._heap.objects.optimizers
             for group in read.value.param_groups
             for p in group["params"]
             if id(p) in self._heap.known

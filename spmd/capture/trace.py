@@ -141,7 +141,7 @@ class _Trace:
     @contextlib.contextmanager
     def _watching(self) -> Iterator[None]:
         frames = Frames(
-            self._origins, self._heap.enter, {"print": self._speech.print, "id": self._id}
+            self._origins, self._heap.objects.enter, {"print": self._speech.print, "id": self._id}
         )
         contexts = [
             torch.compiler.set_stance("force_eager"),
@@ -183,14 +183,14 @@ class _Trace:
 
     def _apply_replacements(self) -> None:
         while self._replacements:
-            self._heap.replace_child(*self._replacements.pop(0))
+            self._heap.objects.replace_child(*self._replacements.pop(0))
 
     def _call_module(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._apply_replacements()
         stack = self._origins.modules
         if not stack and not self._origins.backward_depth:
             self._sync_buffers(module)
-        stack.append(self._heap.module_paths.get(id(module), stack[-1] if stack else ""))
+        stack.append(self._heap.objects.module_paths.get(id(module), stack[-1] if stack else ""))
         try:
             return call(module, *args, **kwargs)
         finally:
@@ -256,8 +256,8 @@ class _Trace:
             measured=measured,
             symbols={expr: node.meta["val"] for node, expr in inputs.symbols.items()},
             pattern=inputs.pattern,
-            modules=heap.modules,
-            optimizers=heap.optimizers,
+            modules=heap.objects.modules,
+            optimizers=heap.objects.optimizers,
             dropped=[read for read in results.dropped if id(read) not in kept],
             twins=inputs.twins,
             runs_once=results.creates_state and lessons.first_steps <= _MAX_FIRST_STEPS,

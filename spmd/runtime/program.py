@@ -115,7 +115,7 @@ class Program:
         for node in list(gm.graph.nodes):
             if ir.is_write(node) and node.args[0] is node.args[1]:
                 gm.graph.erase_node(node)
-        gm = dedup_collectives(gm) or gm
+        dedup_collectives(gm)
         flat_state = self._flat_state()
         sources = dict(zip(map(id, flat_state), self._state, strict=True))
         gm = transforms.apply_overrides(gm, flat_state, options.overrides, self.captured.fake_mode)
@@ -223,7 +223,7 @@ class Program:
 
 def _literals(graph: fx.Graph) -> list[str]:
     """The Python numbers that were baked into the graph's maths, each with its line."""
-    found = set()
+    found: set[str] = set()
     for node in graph.nodes:
         is_maths = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if is_maths or node.target is torch.ops.aten.full.default:

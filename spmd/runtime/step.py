@@ -1,4 +1,4 @@
-"""A decorated step: picks or builds the program for each call, in agreement with the other ranks."""
+"""A decorated step: picks or builds each call's program, in agreement with the other ranks."""
 
 from __future__ import annotations
 

@@ -1,0 +1,226 @@
+"""Opens objects and modules' globals one name at a time, as the step reads them."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import types
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from spmd._torch import tracing
+from spmd.capture import holders, reads
+from spmd.capture.holders import DictSlots, Slots
+from spmd.capture.inputs import Where
+from spmd.capture.origins import Origins
+from spmd.capture.patches import patched
+from spmd.capture.reads import MISSING, Attributes, Read
+from spmd.ir import Role
+
+if TYPE_CHECKING:
+    from spmd.capture.heap import Heap
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+# These take `__dict__` only to look one name up, in tables that are followed anyway.
+_READ_BY_NAME = ("torch.nn.modules.module", "torch.optim.optimizer", "spmd.capture")
+_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FSDPModule", "FullyShardedDataParallel"}
+_MEMBERS = {
+    tracing.PARAMETERS: Role.PARAMETER,
+    tracing.BUFFERS: Role.BUFFER,
+    tracing.MODULES: Role.TENSOR,
+}
+
+
+def _is_mutable(cls: type) -> bool:
+    return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def _slot_names(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _reads_unseen(cls: type) -> bool:
+    """A class's own `__getattribute__` may read any attribute."""
+    hooks = (vars(base).get("__getattribute__") for base in cls.__mro__)
+    return any(isinstance(h, types.FunctionType) and not reads.is_ours(h) for h in hooks)
+
+
+@dataclass
+class _Followed:
+    read: Attributes
+    slots: Slots
+    seen: set[str] = field(default_factory=set)
+
+
+class Objects:
+    def __init__(self, heap: Heap, origins: Origins, prepare: Callable[[Any, str], None]) -> None:
+        self.modules: dict[str, Read] = {}  # those inside no other
+        self.module_paths: dict[int, str] = {}
+        self.optimizers: list[Read] = []
+        self.patches = contextlib.ExitStack()
+        self._heap = heap
+        self._origins = origins
+        self._prepare = prepare  # sees each outermost module and each optimizer before it is opened
+        self._followed: dict[int, _Followed] = {}
+        self._hooked: set[type] = set()
+        self._python_modules: list[dict[str, Any]] = []
+        self._names: set[str] = set()  # all that the user's code has named so far
+
+    def open(self, value: Any, where: Where) -> Read:
+        cls = type(value)
+        is_model = isinstance(value, nn.Module | Optimizer)
+        if cls.__module__.startswith("torch._") and not is_model:  # such as an op, with its caches
+            return reads.Identical(where.path, value)
+        self.follow_classes(cls)
+        has_dict = cls.__dictoffset__ != 0
+        if names := _slot_names(cls):
+            return self._heap.fields(value, where, names + ["__dict__"] * has_dict)
+        if not has_dict or not (_is_mutable(cls) or cls is types.SimpleNamespace):
+            return reads.Identical(where.path, value)
+        if is_model and not where.in_module:
+            self._prepare(value, where.path)
+        holds_data = hasattr(cls, "__getitem__") or hasattr(cls, "__dataclass_fields__")
+        is_container = where.volatile and holds_data and not is_model
+        read = Attributes(where.path, value, is_container)
+        self._heap.know(read, value)
+        followed = self._follow(read, reads.namespace(value).copy)
+        if isinstance(value, nn.Module):
+            self._module(value, followed, where)
+        elif isinstance(value, Optimizer):
+            self.optimizers.append(read)
+            self._read(followed, "param_groups", live=True)
+            self._read(followed, "state", role=Role.OPTIMIZER, group=where.path)
+        if is_container or _reads_unseen(cls) or not _is_mutable(cls):
+            self._read_all(followed)
+        if _is_mutable(cls) and cls not in self._hooked:
+            self._hook(cls)
+        return read
+
+    def _follow(self, read: Attributes, content: Callable[[], dict[str, Any]]) -> _Followed:
+        where = Where(read.path, volatile=read.volatile)
+        slots = self._heap.hold(Slots(read, where, content, holders.store_attribute))
+        self._followed[id(read.value)] = _Followed(read, slots)
+        return self._followed[id(read.value)]
+
+    def _module(self, module: nn.Module, followed: _Followed, where: Where) -> None:
+        path, read = where.path, followed.read
+        if any(c.__name__ in _WRAPPERS and "torch." in c.__module__ for c in type(module).__mro__):
+            self._origins.refuse(
+                f"is given {path}, which is already wrapped in {type(module).__name__}",
+                "Pass the plain model: spmd does that work itself.",
+            )
+        self.module_paths[id(module)] = path
+        if not where.in_module:
+            self.modules[path] = read
+        for name, role in _MEMBERS.items():
+            members, inside = followed.slots.before[name], Where(path, role, in_module=True)
+            followed.seen.add(name)
+            read.names.append(name)
+            read.adopt(self._heap.members(members, inside))
+
+    def _read(self, followed: _Followed, name: str, **hints: Any) -> None:
+        followed.seen.add(name)
+        slots = followed.slots
+        value = reads.namespace(slots.target).get(name, MISSING)
+        if slots.is_untouched(name, value) and not name.startswith("_spmd_"):
+            read, standin = self._heap.find(value, slots.where.at(f".{name}", **hints))
+            followed.read.names.append(name)
+            followed.read.adopt(read)
+            slots.substitute(name, standin)
+
+    def _read_all(self, followed: _Followed) -> None:
+        followed.read.all_names = reads.visible(followed.slots.before)
+        for name in followed.slots.before:
+            if name not in followed.seen:
+                self._read(followed, name)
+        followed.seen.add("__dict__")
+
+    def _hook(self, cls: type) -> None:
+        """Makes the class tell of reads and writes of its followed instances."""
+        self._hooked.add(cls)
+        get: Any = cls.__getattribute__
+        put: Any = cls.__setattr__
+        heap, all_followed = self._heap, self._followed
+
+        def __getattribute__(target: Any, name: str) -> Any:
+            followed = all_followed.get(id(target))
+            if followed and name not in followed.seen and heap.is_following:
+                if name != "__dict__":
+                    with heap.reading():
+                        self._read(followed, name)
+                elif not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_BY_NAME):
+                    with heap.reading():
+                        self._read_all(followed)
+            return get(target, name)
+
+        def __setattr__(target: Any, name: str, value: Any) -> None:
+            put(target, name, value)
+            followed = all_followed.get(id(target))
+            if followed and name in reads.namespace(target):
+                followed.slots.assigned.add(name)
+
+        self.patches.enter_context(patched(cls, "__getattribute__", __getattribute__))
+        self.patches.enter_context(patched(cls, "__setattr__", __setattr__))
+
+    def follow_classes(self, cls: type) -> None:
+        """Opens those of the class and its bases that are the user's."""
+        for base in cls.__mro__:
+            if id(base) not in self._heap.known and self._is_users(base):
+                names = holders.class_names(base)
+                self._heap.roots.append(self._heap.fields(base, Where(base.__qualname__), names))
+
+    def _is_users(self, cls: type) -> bool:
+        if not _is_mutable(cls) or issubclass(cls, enum.Enum | tuple):
+            return False
+        filename = getattr(sys.modules.get(cls.__module__), "__file__", None)
+        if filename is None:  # typed at a prompt, or built into Python
+            return cls.__module__ not in sys.builtin_module_names and "." not in cls.__module__
+        return self._origins.is_users(filename)
+
+    def follow_python_module(self, module: types.ModuleType) -> None:
+        filename = getattr(module, "__file__", None)
+        is_new = all(vars(module) is not names for names in self._python_modules)
+        if filename and self._origins.is_users(filename) and is_new:
+            self._python_modules.append(vars(module))
+            self._read_globals(vars(module), self._names & vars(module).keys())
+
+    def enter(self, frame: types.FrameType, used: Iterable[str]) -> None:
+        """A function of the user's starts: reads the globals that it may use, in any module."""
+        with self._heap.reading():
+            new = set(frame.f_code.co_names) - self._names
+            self._names |= new
+            self._read_globals(frame.f_globals, used)
+            for names in self._python_modules:
+                self._read_globals(names, new & names.keys())
+
+    def _read_globals(self, names: dict[str, Any], wanted: Iterable[str]) -> None:
+        def content() -> dict[str, Any]:
+            seen = self._followed[id(names)].seen if id(names) in self._followed else ()
+            return {name: names[name] for name in seen if name in names}
+
+        if id(names) not in self._followed:
+            read = Attributes(str(names.get("__name__")), names)
+            self._heap.roots.append(self._follow(read, content).read)
+        followed = self._followed[id(names)]
+        for name in sorted(wanted):
+            if name not in followed.seen:
+                followed.slots.include(name, names.get(name, MISSING))
+                self._read(followed, name)
+
+    def replace_child(self, parent: nn.Module, name: str, child: nn.Module, path: str) -> None:
+        """Traces `child` in place of a submodule. The change is neither guarded nor replayed."""
+        members = reads.namespace(parent)[tracing.MODULES]
+        held = self._heap.holders
+        slots = next(h for h in held if isinstance(h, DictSlots) and h.target is members)
+        slots.substitute(name, self._heap.root(child, Where(path, in_module=True)))

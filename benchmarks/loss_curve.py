@@ -28,6 +28,7 @@ def main() -> None:
     parser.set_defaults(steps=200, batch=1, length=16, warmup=20, accumulate=2, no_dropout=True)
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     mode = finetune.MODES[args.mode]()
     rank, ranks = mode.data_rank, mode.data_size
     if not dist.is_initialized() or args.steps < 10:

@@ -98,15 +98,16 @@ def test_autograd_notices_that_a_saved_parameter_was_updated(model):
         loss.backward()
 
 
-def test_programs_share_one_arena_which_may_grow(ranks):
-    def job():
-        pool, programs = BufferPool(), {}
-        for length in (1024, 4096, 2048):
-            gm = trace(lambda _, x: [all_reduce(x * 1.5, "gradient")], [], randn(length))
-            programs[length] = Executable(gm, backends.eager, pool)
-            for each, exe in programs.items():
-                x = randn(each)
-                torch.testing.assert_close(exe(x), [3 * x])
-        return pool.nbytes
+def arena_of_three_programs():
+    pool, programs = BufferPool(), {}
+    for length in (1024, 4096, 2048):
+        gm = trace(lambda _, x: [all_reduce(x * 1.5, "gradient")], [], randn(length))
+        programs[length] = Executable(gm, backends.eager, pool)
+        for each, exe in programs.items():
+            x = randn(each)
+            torch.testing.assert_close(exe(x), [3 * x])
+    return pool.nbytes
 
-    assert ranks(2).run(job) == [4096 * 8] * 2
+
+def test_programs_share_one_arena_which_may_grow(ranks):
+    assert ranks(2).run(arena_of_three_programs) == [4096 * 8] * 2

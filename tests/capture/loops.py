@@ -90,6 +90,22 @@ def accumulation_across_calls(check):
 
 
 @loop
+def accumulation_where_gradients_and_activations_share_a_shape(check):
+    def step(model, opt, x, y, update):
+        model(x).square().mean().backward()
+        if update:
+            opt.step()
+            opt.zero_grad()
+
+    def build():
+        torch.manual_seed(0)
+        layers = [nn.LayerNorm(6), nn.Linear(6, 6), nn.LayerNorm(6), nn.Linear(6, 6)]
+        return with_sgd(nn.Sequential(*layers).double())
+
+    check(step, build, lambda call, rank: (*regression(call, rank, 6), call == 2), calls=3)
+
+
+@loop
 def accumulation_by_a_step_number(check):
     def step(model, opt, x, y, number):
         F.mse_loss(model(x), y).backward()

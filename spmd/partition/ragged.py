@@ -34,7 +34,7 @@ def ragged_problem(
     for spec, line in reshards:
         is_ragged = any(symbols & getattr(size, "free_symbols", set()) for size in spec.shape)
         if is_ragged and any(map(spec.crosses, joined)):
-            return f"the ranks would have to exchange a tensor of that length.{line}"
+            return f"The ranks would have to exchange a tensor of that length.{line}"
 
     def has_length(value: object) -> bool:
         return bool(symbols & symbols_of(value))
@@ -57,7 +57,7 @@ def ragged_problem(
             is_final = node.op == "output" or (ir.is_write(node) and _is_state(call.operands[0]))
             is_whole = all(step.wanted[i][axis] is REPLICATE for axis in joined)
             if operand in differs and (is_term or (is_final and is_whole)):
-                return f"a value that all ranks share depends on that length.{user_line(operand)}"
+                return f"A value that all ranks share depends on that length.{user_line(operand)}"
         numbers = [
             each for each in tainted if not _is_tensor(each) or not has_length(each.meta["val"])
         ]
@@ -65,7 +65,7 @@ def ragged_problem(
         is_local = any(each[axis] is not REPLICATE for each in step.produced for axis in joined)
         scales = call.name in _SCALING and any(is_local or not _is_tensor(n) for n in numbers)
         if (is_float and scales) or _averages_over(call, symbols):
-            return f"the step averages over that length, or scales by it.{user_line(node)}"
+            return f"The step averages over that length, or scales by it.{user_line(node)}"
         if tainted and not is_local:
             differs.add(node)
     return None

@@ -240,7 +240,7 @@ def test_a_result_that_depends_on_each_ranks_length_is_refused(ranks):
     def run():
         ids = tokens(0, 0, 4 + dist.get_rank())[0]
         for step in (mean_of_all, mean_of_each_row, sum_by_position, penalty_on_positions):
-            with pytest.raises(spmd.PartitionError, match=r"test_global.py:\d+"):
+            with pytest.raises(spmd.PartitionError, match=rf":\d+ in {step.__name__}"):
                 spmd.compile(backend="eager")(step)(*with_sgd(Tagger()), ids)
 
     ranks(2).run(run)

@@ -55,10 +55,8 @@ def like_real_ddp(mode, name):
         warnings.filterwarnings("error", "spmd")
         for call in range(5):
             batch = regression(call, dist.get_rank(), rows=2 + dist.get_rank())
-            actual, expected = compiled(*ours, *batch), train(ddp, opt, *batch)
-            assert_same(
-                snapshot([actual, ours]), snapshot([expected, (model, opt)]), path=repr(mode)
-            )
+            assert_same(snapshot(compiled(*ours, *batch)), snapshot(train(ddp, opt, *batch)))
+    assert_same(snapshot(ours), snapshot((model, opt)), path=repr(mode))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -164,7 +162,7 @@ def test_storing_what_differs_between_ranks_in_a_parameter_is_refused(ranks):
                 "random": lambda w, x: w.add_(torch.randn_like(w)),
             }.items():
                 compiled = spmd.compile(parallel_mode=mode, backend="eager")(editing(edit))
-                with pytest.raises(spmd.PartitionError, match=rf"(?s)0.weight.*{cause}.*w.add_"):
+                with pytest.raises(spmd.PartitionError, match=rf"(?s)0.weight.*{cause}.*in <lambda>"):
                     compiled(*with_sgd(), *regression(0, 0))
 
     ranks(2).run(run)

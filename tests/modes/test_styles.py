@@ -162,7 +162,9 @@ def test_storing_what_differs_between_ranks_in_a_parameter_is_refused(ranks):
                 "random": lambda w, x: w.add_(torch.randn_like(w)),
             }.items():
                 compiled = spmd.compile(parallel_mode=mode, backend="eager")(editing(edit))
-                with pytest.raises(spmd.PartitionError, match=rf"(?s)0.weight.*{cause}.*in <lambda>"):
+                with pytest.raises(
+                    spmd.PartitionError, match=rf"(?s)0.weight.*{cause}.*in <lambda>"
+                ):
                     compiled(*with_sgd(), *regression(0, 0))
 
     ranks(2).run(run)

@@ -129,7 +129,7 @@ class Arithmetic:
         def lift(x: Any) -> Any:
             if _is_number(x):
                 return self.tensor(unwrap(x), working, device)
-            return x.to(working) if is_narrow and isinstance(x, Tensor) else x
+            return x.to(working) if base in _ARITHMETIC and isinstance(x, Tensor) else x
 
         lifted, options = [lift(x) for x in args], {k: lift(v) for k, v in kwargs.items()}
         if base in _PROMOTING:

@@ -77,6 +77,8 @@ class Functions(TorchFunctionMode):
         if name.startswith("_f") and (decomposed := decomposition(name)):
             with self:
                 return decomposed(*args, **kwargs)
+        if fn is Tensor.__setitem__ and _is_masked_fill(*args):
+            fn = Tensor.masked_fill_  # indexing would read a mask that has no dimensions
         if Scalar in found:
             result = self._arithmetic.call(fn, args, kwargs)
             if result is not NotImplemented:
@@ -184,6 +186,11 @@ class Functions(TorchFunctionMode):
         data = tensor.detach()
         name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
         data.copy_(functional.wait_tensor(functional.all_reduce(data, kinds[0], name)))
+
+
+def _is_masked_fill(target: Tensor, index: Any, value: Any) -> bool:
+    is_mask = isinstance(index, Tensor) and index.dtype == torch.bool
+    return is_mask and index.dim() == target.dim() == 0 and isinstance(value, int | float)
 
 
 @contextlib.contextmanager

@@ -57,6 +57,7 @@ def test_writes_through_any_chain_of_views(moves):
 MATHS = [
     lambda x, n: [x + n, n - x, x * n, x / n, n / x, x.abs() ** n, n**x, x > n],
     lambda x, n: [(x / 1).add(x, alpha=n), (x / 1).addcmul(x, x, value=n), x.clamp(-1, n)],
+    lambda x, n: [(x / 3).double().add((x / 3).bfloat16(), alpha=n)],
     lambda x, n: [x.sum() * n, (x / 1).lerp(x / 2, n), torch._foreach_mul([x, x], [n, 2 * n])],
     lambda x, n: [x.clone().mul_(n > 0), x.masked_fill(x > 0, n), torch.where(x > 0, x, n)],
     lambda x, n: [torch.full((2,), n), torch.tensor(n), torch.tensor([n, 1]), x.new_full((), n)],

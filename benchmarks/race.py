@@ -71,7 +71,6 @@ def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
     for name in names[1:]:
         mine, theirs = rows[name]["losses"], rows[names[0]]["losses"]
         error = max(abs(a / b - 1) for a, b in zip(mine, theirs, strict=True))
-        rows[name]["loss_error"] = error
         if not math.isfinite(sum(mine)) or error > LOSS_TOLERANCE:
             raise SystemExit(f"The losses of {name} and {names[0]} differ:\n{mine}\n{theirs}")
 
@@ -96,7 +95,6 @@ def race(name: str, args: argparse.Namespace, scratch: str) -> dict[str, Any]:
         row["peak_bytes"], row["state_bytes"] = map(int, weigh(trainers, contender, batches[0]))
     if rank == 0:
         print(f"\n{report.workload_table(name, rows)}\n", flush=True)
-    check_losses(workload, rows)
     return rows
 
 
@@ -105,15 +103,21 @@ def run_rank(rank: int, args: argparse.Namespace, scratch: str) -> None:
     dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=args.ranks)
     # Whoever compiled first would otherwise pay for Inductor's imports and precompiled header.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64))
-    results = {name: race(name, args, scratch) for name in args.workloads}
+    cache = "empty for each contender" if args.cold else "as found (--cold empties it)"
+    setup = {"torch": torch.__version__, "machine": platform.machine(), "cpus": os.cpu_count()}
+    setup |= {"ranks": args.ranks, "cache": cache}
+    results = {}
+    for name in args.workloads:
+        results[name] = race(name, args, scratch)
+        if rank == 0:  # after each workload, so that an interrupted race leaves its figures
+            summary = {"setup": setup, "speedups": report.speedups(results), "results": results}
+            args.json.write_text(json.dumps(summary, indent=1))
     if rank == 0:
-        cache = "empty for each contender" if args.cold else "as found (--cold empties it)"
         print(f"{report.speedup_table(results)}\n\nInductor's cache: {cache}")
-        setup = {"torch": torch.__version__, "machine": platform.machine(), "cpus": os.cpu_count()}
-        setup |= {"ranks": args.ranks, "cache": cache}
-        summary = {"setup": setup, "speedups": report.speedups(results), "results": results}
-        args.json.write_text(json.dumps(summary, indent=1))
-        print(f"Wrote {args.json}")
+        print(f"Wrote {args.json}", flush=True)
+    dist.barrier()
+    for name, rows in results.items():
+        check_losses(WORKLOADS[name], rows)
     dist.destroy_process_group()
 
 

@@ -65,6 +65,7 @@ GLOBAL_HOOKS = {
 # torch reads a mask here only to pick a faster kernel, and `False` picks the general one.
 SHORTCUTS = {transformer._detect_is_causal_mask.__code__}
 FAKE_ATTRIBUTES = {"fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys"}
+VALIDATES_ARGUMENTS = torch.distributions.Distribution, "_validate_args"
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
 
@@ -82,6 +83,11 @@ def meta_tensor(fake: FakeTensor) -> torch.Tensor:
     """What a fake tensor is made from."""
     with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(fake.fake_mode):
         return torch.ops.aten.detach.default(fake)
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether it is a fake, or what `vmap` and the like wrap around one."""
+    return isinstance(tensor, FakeTensor) or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_symbolic(tensor: torch.Tensor) -> bool:
@@ -154,6 +160,10 @@ def next_autograd_node() -> int:
 def running_autograd_node() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def has_call_hooks(owner: torch.nn.Module) -> bool:
+    return bool(owner._forward_hooks or owner._forward_pre_hooks)
 
 
 def step_pre_hooks(opt: torch.optim.Optimizer) -> list[Callable[..., Any]]:

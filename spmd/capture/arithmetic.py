@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from spmd.capture.recorder import Recorder
-from spmd.capture.scalars import Expr, Scalar, unwrap
+from spmd.capture.scalars import Expr, Scalar, is_number, unwrap
 
 
 def _add(x: Any, other: Any, *, alpha: Any = None) -> Any:
@@ -66,7 +67,11 @@ _WIDEST = {bool: torch.bool, int: torch.int64, complex: torch.complex128}
 
 
 def example(value: Any) -> Any:
-    return value.expr.value if type(value) is Scalar else value
+    """The number as traced, from which to choose a dtype."""
+    if type(value) is not Scalar:
+        return value
+    value.expr.typed = not value.expr.measured
+    return value.expr.value
 
 
 class Arithmetic:
@@ -77,6 +82,8 @@ class Arithmetic:
     def tensor(self, number: Any, dtype: torch.dtype | None, device: torch.device) -> Tensor:
         """A constant or an `Expr` as a fake tensor with no dimensions."""
         value = number.value if type(number) is Expr else number
+        if dtype is None and type(number) is Expr:
+            number.typed = not number.measured
         dtype = dtype or _WIDEST.get(type(value), torch.float64)
         if type(number) is Expr and number.measured:
             return self._measured(number).to(device, dtype)
@@ -121,13 +128,13 @@ class Arithmetic:
                 return fn(*indices, self.tensor(number.expr, args[0].dtype, args[0].device))
         if base not in _ARITHMETIC and base not in _PROMOTING:
             return NotImplemented
-        dtype = _result_type(tensors, [example(x) for x in operands if _is_number(x)])
+        dtype = _result_type(tensors, [x for x in operands if is_number(x)])
         device = next(x for x in operands if isinstance(x, Tensor)).device
         is_narrow = base in _ARITHMETIC and dtype in (torch.bfloat16, torch.float16)
         working = torch.float32 if is_narrow else dtype
 
         def lift(x: Any) -> Any:
-            if _is_number(x):
+            if is_number(x):
                 return self.tensor(unwrap(x), working, device)
             return x.to(working) if base in _ARITHMETIC and isinstance(x, Tensor) else x
 
@@ -150,7 +157,7 @@ class Arithmetic:
             return NotImplemented
         *head, data = args
         numbers = list(data) if isinstance(data, list | tuple) else [data]
-        if not all(map(_is_number, numbers)) or any(type(x) is Scalar for x in head):
+        if not all(map(is_number, numbers)) or any(type(x) is Scalar for x in head):
             return NotImplemented
         if any(type(x) is Scalar for h in head if isinstance(h, list | tuple) for x in h):
             return NotImplemented
@@ -162,10 +169,6 @@ class Arithmetic:
         return result.copy_(self.tensor(unwrap(data), result.dtype, result.device))
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
-
-
 def _result_type(tensors: list[Tensor], numbers: list[Any]) -> torch.dtype:
     """torch's promotion, in which a Python number only ever raises the category."""
     ranked = [t for t in tensors if t.dim()] or tensors
@@ -174,6 +177,6 @@ def _result_type(tensors: list[Tensor], numbers: list[Any]) -> torch.dtype:
         dtype = torch.promote_types(dtype, tensor.dtype)
     if dtype.is_floating_point or dtype.is_complex:
         return dtype
-    if any(isinstance(number, float) for number in numbers):
+    if any(not isinstance(example(number), Integral) for number in numbers):
         return torch.get_default_dtype()
     return torch.int64 if dtype == torch.bool else dtype

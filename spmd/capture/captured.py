@@ -31,6 +31,7 @@ class Captured:
     pattern: list[int | Expr]  # the batches' sizes
     modules: dict[str, Read]
     optimizers: list[Read]
+    unread_optimizers: list[torch.optim.Optimizer]  # those that another branch would step
     dropped: list[Read]  # incoming gradients that the step replaces or clears
     twins: list[tuple[Read, Read]]  # tensors that look at the same memory
     runs_once: bool  # it creates state, after which its guard no longer holds
@@ -46,6 +47,10 @@ class Captured:
             (number, whole.get(frozenset(reads)) or Counters(reads))
             for number, reads in self.graph.counters
         ]
+
+    @property
+    def all_optimizers(self) -> list[torch.optim.Optimizer]:
+        return [*(read.value for read in self.optimizers), *self.unread_optimizers]
 
     def settle(self) -> None:
         """Accepts where the tensors lie now."""
@@ -102,6 +107,11 @@ class Captured:
                 except (ArithmeticError, ValueError, TypeError, RuntimeError) as error:
                     self.reason = f"Python maths in the step failed: {error}"
                     return False
+            if expr.typed and type(values[expr.index]) is not type(expr.value):
+                self.reason = (
+                    f"the number {expr.value} became {values[expr.index]}, of another type"
+                )
+                return False
             if expr.pinned is not None and not same(values[expr.index], expr.value):
                 self.reason = f"a number that is needed as a constant changed, at {expr.pinned}"
                 return False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import _random
 import contextlib
+import datetime
 import dis
 import functools
 import inspect
@@ -30,6 +31,7 @@ _CLOCKS = {
     for name in ("time", "perf_counter", "monotonic", "process_time")
     for unit in ("", "_ns")
 }
+_STREAMS = (io.TextIOWrapper, io.BufferedWriter, io.FileIO, socket.socket)
 _FILE_CALLS = {open, os.write, os.system, os.mkdir, os.remove, os.rename, os.replace, time.sleep}
 # What these do on the side is no effect of the step.
 _BYSTANDERS = tuple(STDLIB + name for name in ("logging", "warnings", "_py_warnings", "linecache"))
@@ -163,10 +165,12 @@ class Frames:
         kind = type(owner)
         if issubclass(kind, _random.Random) or fn is os.urandom:
             problem = "draws Python random numbers", DRAW_OUTSIDE
-        elif kind is type(time) and fn in _CLOCKS:
+        elif (kind is type(time) and fn in _CLOCKS) or (
+            owner is datetime.datetime and fn.__name__ in ("now", "utcnow", "today")
+        ):
             problem = "reads the clock", _OUTSIDE
         elif (kind is type(time) and fn in _FILE_CALLS) or (
-            issubclass(kind, io.TextIOWrapper | io.BufferedWriter | io.FileIO | socket.socket)
+            (owner is sys.stdout or issubclass(kind, _STREAMS))
             and fn.__name__.startswith(("write", "read", "send", "recv"))
         ):
             problem = f"calls {fn.__qualname__}", _OUTSIDE

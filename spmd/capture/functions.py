@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import operator
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -19,7 +18,7 @@ from spmd.capture.arithmetic import Arithmetic
 from spmd.capture.builder import Known, ancestors, is_random
 from spmd.capture.decompositions import decomposition
 from spmd.capture.gradients import Gradients
-from spmd.capture.origins import OURS, READS_A_VALUE, USE_WHERE, Origins
+from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, calling_frame
 from spmd.capture.recorder import Recorder
 from spmd.capture.scalars import Scalar, Tape, pinned
 from spmd.capture.standins import Untouchable
@@ -37,12 +36,14 @@ class Functions(TorchFunctionMode):
         origins: Origins,
         gradients: Gradients,
         stray: Callable[[Tensor], Tensor],
+        touched: set[int],
     ) -> None:
         super().__init__()
         self._recorder = recorder
         self._tape = tape
         self._origins = origins
         self._stray = stray
+        self._touched = touched
         self._arithmetic = Arithmetic(recorder, tape.pin)
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.grad.__get__: gradients.get,  # type: ignore[union-attr]
@@ -98,12 +99,13 @@ class Functions(TorchFunctionMode):
                 self._scan(value, found)
             elif kind is slice:
                 self._scan((value.start, value.stop, value.step), found)
-            elif kind is not tracing.FakeTensor and isinstance(value, Tensor):
+            elif kind is tracing.FakeTensor:
+                self._touched.add(id(value))
+            elif _is_real(value):
                 found.add(Tensor)
 
     def _faked(self, value: Any) -> Any:
-        is_real = isinstance(value, Tensor) and not isinstance(value, tracing.FakeTensor)
-        return self._stray(value) if is_real else value
+        return self._stray(value) if _is_real(value) else value
 
     def _constant(self, value: Any) -> Any:
         """Pins the Scalars. Whole numbers read from tensors become symbolic sizes instead."""
@@ -162,10 +164,7 @@ class Functions(TorchFunctionMode):
         return nest(tuple(tensor.shape))
 
     def _bool(self, tensor: Tensor) -> bool:
-        caller = sys._getframe()
-        while caller.f_back and caller.f_code.co_filename.startswith(OURS):
-            caller = caller.f_back
-        return False if caller.f_code in tracing.SHORTCUTS else bool(self._item(tensor))
+        return calling_frame().f_code not in tracing.SHORTCUTS and bool(self._item(tensor))
 
     def _set_data(self, tensor: Tensor, data: Tensor) -> None:
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
@@ -186,6 +185,10 @@ class Functions(TorchFunctionMode):
         data = tensor.detach()
         name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
         data.copy_(functional.wait_tensor(functional.all_reduce(data, kinds[0], name)))
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not tracing.is_traced(value)
 
 
 def _is_masked_fill(target: Tensor, index: Any, value: Any) -> bool:

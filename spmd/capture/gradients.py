@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+from torch.optim import Optimizer
 
 from spmd import ir
 from spmd._torch import tracing
 from spmd.capture.builder import ancestors
-from spmd.capture.origins import Origins
+from spmd.capture.origins import Origins, calling_frame
 from spmd.capture.recorder import Recorder
 
 
@@ -22,6 +24,7 @@ class Gradients:
         self._origins = origins
         self._owners: dict[int, Tensor] = {}
         self._unreduced: set[int] = set()
+        self._discarded: dict[int, bool] = {}  # settled by the first thing that meets the gradient
 
     def follow(self, owner: Tensor) -> None:
         """Starts on a tensor that all ranks share. It may come with a gradient of its own."""
@@ -30,6 +33,10 @@ class Gradients:
 
     def is_unreduced(self, owner: Tensor) -> bool:
         return id(owner) in self._unreduced
+
+    def is_discarded(self, owner: Tensor) -> bool:
+        """Whether the step starts by clearing the gradient, and so takes any."""
+        return self._discarded.get(id(owner), False)
 
     def _states(self) -> dict[int, Any]:
         with tracing.no_function_modes():
@@ -45,10 +52,15 @@ class Gradients:
             yield
         finally:
             self._origins.backward_depth -= 1
-        self._unreduced.update(k for k, state in self._states().items() if before.get(k) != state)
+        for key, state in self._states().items():
+            if before.get(key) != state:
+                self._unreduced.add(key)
+                self._discarded.setdefault(key, False)
 
     def get(self, owner: Tensor) -> Tensor | None:
         grad = owner.grad
+        if id(owner) not in self._discarded:
+            self._discarded[id(owner)] = _is_clearing()
         if grad is not None and self.is_unreduced(owner) and not self._origins.backward_depth:
             self._unreduced.remove(id(owner))
             with self._recorder.editing() as builder:
@@ -65,4 +77,13 @@ class Gradients:
             sources = ancestors(value, lambda node: node.target is ir.read_grad)
             if any(n.meta.get("origin") and n.meta["origin"].phase == "backward" for n in sources):
                 self._unreduced.add(id(owner))
+        self._discarded.setdefault(id(owner), True)
         owner.grad = grad
+
+
+_ZERO_GRADS = {inspect.unwrap(kind.zero_grad).__code__ for kind in (nn.Module, Optimizer)}
+
+
+def _is_clearing() -> bool:
+    caller = calling_frame()
+    return caller.f_code in _ZERO_GRADS and bool(caller.f_locals["set_to_none"])

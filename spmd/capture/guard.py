@@ -112,6 +112,15 @@ class Guard:
                 self.reason = alias.change(None)
                 return False
         self._aliases.clear()
+        return all(read.volatile for read in self.moved) or self._are_distinct()
+
+    def _are_distinct(self) -> bool:
+        """Tensors that were traced apart must not have been tied since."""
+        first: dict[int, Read] = {}
+        for read in self._addresses.reads:
+            if first.setdefault(id(read.value), read) is not read:
+                self.reason = f"{read.path} is now the same tensor as {first[id(read.value)].path}"
+                return False
         return True
 
     def _visit(self, read: Read, value: Any) -> bool:
@@ -128,13 +137,14 @@ class Guard:
         read.value = value
         self._visited.add(read)
         self._aliases.update(read.aliases)
-        if read.watch == "tensor" and (
-            id(self._held.get(read)) != id(value)
-            or self._addresses.differs(read, sharded.local(value))
-        ):
+        if read.watch == "tensor" and self._has_moved(read, value):
             self.moved.add(read)
         self._watch(read, value)
         return True
+
+    def _has_moved(self, read: Read, tensor: torch.Tensor) -> bool:
+        is_same = id(self._held.get(read)) == id(tensor)
+        return not is_same or self._addresses.differs(read, sharded.local(tensor))
 
     def settle(self) -> None:
         """Accepts the tensors' present addresses."""
@@ -147,9 +157,10 @@ class Guard:
         owner = read.parent
         assert owner is not None
         read.value = STALE
-        if not owner.volatile:
+        if read in self._held:
             self._held[read] = _NOTHING
             self._addresses.put(read, _NOTHING)
+        if not owner.volatile:
             self._fields.clear(owner)
             self._pending.add(owner)
 

@@ -12,14 +12,15 @@ import enum
 import functools
 import inspect
 import logging
-import os
+import queue
 import random
 import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import PurePath
 from typing import Any, NoReturn
 
 import numpy as np
@@ -36,14 +37,15 @@ from spmd.capture.lessons import Lessons
 from spmd.capture.objects import Objects
 from spmd.capture.origins import Origins, Retrace
 from spmd.capture.reads import MISSING, Read
-from spmd.capture.scalars import Tape
+from spmd.capture.scalars import Tape, is_number
 from spmd.capture.standins import LAZY_MATH, Log, Untouchable
 from spmd.ir import Role
+from spmd.override import Override
 
 Found = tuple[Read, Any]  # the read, and what the step gets
 
 _CONSTANTS = (
-    *(type(None), bool, complex, range, slice, type(...), np.generic, np.dtype, os.PathLike),
+    *(type(None), bool, complex, range, slice, type(...), np.generic, np.dtype),
     *(torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format),
 )
 _OPAQUE = (
@@ -65,6 +67,11 @@ _PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
+def _is_ordinary(where: Where) -> bool:
+    """Whether it is no part of an optimizer."""
+    return where.role is Role.TENSOR and not (where.live and not where.volatile)
+
+
 class Heap:
     def __init__(
         self,
@@ -72,13 +79,15 @@ class Heap:
         tape: Tape,
         origins: Origins,
         lessons: Lessons,
-        prepare: Callable[[Any, str], None],
+        overrides: Sequence[Override],
+        speak: Callable[..., None],
     ) -> None:
         self.roots: list[Read] = []  # found other than through the arguments
         self.known: dict[int, Found] = {}  # by the ids of both the objects and their stand-ins
         self.sealed: set[str] = set()
         self.tensor_attributes: dict[tuple[int, str], Any] = {}
-        self.objects = Objects(self, origins, prepare)
+        self.objects = Objects(self, origins, overrides)
+        self._shadows: dict[Any, Any] = LAZY_MATH | {print: speak}
         self._inputs = inputs
         self._tape = tape
         self._origins = origins
@@ -126,11 +135,11 @@ class Heap:
         path = where.path
         if value is MISSING or isinstance(value, _OPAQUE):
             return reads.Identical(path, value), value
-        if isinstance(value, int | float) and not isinstance(value, bool):
+        if is_number(value) and not isinstance(value, bool):
             return self._number(value, where)
         if isinstance(value, _CONSTANTS):
             return reads.Equal(path, value), value
-        if isinstance(value, str | bytes):
+        if isinstance(value, str | bytes | PurePath):
             return self._sealed(value, where, hash(value)) or (reads.Equal(path, value), value)
         if isinstance(value, Tensor):
             value = sharded.current(value)
@@ -145,7 +154,8 @@ class Heap:
         if isinstance(value, Tensor):
             return self._tensor(value, where)
         if isinstance(value, dict):
-            return self._dict(value, where)
+            is_plain = type(value) is dict and _is_ordinary(where)
+            return (is_plain and self._sealed(value, where, len(value))) or self._dict(value, where)
         if isinstance(value, tuple | frozenset):
             return self._tuple(value, where)
         if isinstance(value, list | set | deque):
@@ -167,14 +177,19 @@ class Heap:
             return self.fields(value, where, ["cell_contents"]), value
         if isinstance(value, weakref.ref):
             return self._weak(value, where)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, logging.Logger):
+            logger, name = value.__self__, value.__name__  # its class has the trace's hooks
+            return reads.Equal(where.path, value), lambda *a, **k: getattr(logger, name)(*a, **k)
+        if isinstance(value, threading.local):
+            return self._parts(value, where, lambda local: (vars(local),)), value
         if type(value) in _PARTS:
             return self._parts(value, where, _PARTS[type(value)]), value
         if hasattr(type(value), "cache_info"):  # a cache would keep fakes, and hide reads
             read = self._parts(value, where, lambda cached: (cached.__wrapped__,))
             return self.know(read, value.__wrapped__)
-        if isinstance(value, Iterator):
+        if isinstance(value, Iterator | queue.SimpleQueue):
             return self._forbidden(
-                value, where, f"uses the iterator or file {where.path}", _ITERATE_OUTSIDE
+                value, where, f"uses the iterator, queue or file {where.path}", _ITERATE_OUTSIDE
             )
         owner = getattr(value, "__self__", None) if inspect.isroutine(value) else value
         if isinstance(owner, _NUMPY_GENERATORS):
@@ -195,6 +210,8 @@ class Heap:
 
     def _number(self, value: int | float, where: Where) -> Found:
         is_state = where.role is Role.OPTIMIZER
+        if where.fixed:
+            return reads.Equal(where.path, value), value
         expected = is_state or (where.live and isinstance(value, float))
         if not (self._lessons.changes(where.path, value) or expected):
             return reads.Equal(where.path, value), value
@@ -205,7 +222,9 @@ class Heap:
     def _sealed(self, value: Any, where: Where, summary: Any, large: bool = False) -> Found | None:
         """A stand-in for a value that changes, in the hope that the step only carries it."""
         path = where.path
-        if not (self._lessons.changes(path, summary) or large) or path in self._lessons.needed:
+        if where.fixed or path in self._lessons.needed:
+            return None
+        if not (self._lessons.changes(path, summary) or large):
             return None
 
         def touched() -> NoReturn:
@@ -214,11 +233,16 @@ class Heap:
 
         self.sealed.add(path)
         read = Read(path, value)
-        if not isinstance(value, list | deque):
+        if not isinstance(value, list | deque | dict):
             standin = Untouchable(type(value), touched)
             self.known[id(standin)] = read, standin
             return read, standin
-        log = Log(type(value), touched)
+
+        def length() -> Any:
+            whole = self._inputs.number(read, value, Where(path), is_shared=False)
+            return self._tape.wrap(self._tape.apply(len, whole))
+
+        log = Log(type(value), touched, length)
         self._logs.append((read, log, where))
         return self.know(read, log)
 
@@ -238,9 +262,11 @@ class Heap:
             read, grad, Where(f"{where.path}.grad", role, read.volatile, owner=fake)
         )
         for (name, register), found in zip(tracing.TENSOR_HOOKS.items(), hooks, strict=True):
-            for hook in (self._child(read, found, Where(f"{where.path}.{name}")) or {}).values():
-                if fake.requires_grad:
-                    getattr(fake, register)(hook)
+            for hook in (
+                self._child(read, found, Where(f"{where.path}.{name}", fixed=True)) or {}
+            ).values():
+                getattr(fake.requires_grad_(), register)(hook)  # the step may yet unfreeze it
+        fake.requires_grad_(real.requires_grad)
         own = reads.TensorAttributes(f"{where.path}.__dict__", attributes)
         read.adopt(own)
         for name in own.names:
@@ -250,17 +276,17 @@ class Heap:
 
     def members(self, table: dict[str, Any], where: Where) -> Read:
         """A module's table of parameters, buffers or children."""
-        return (
-            self.find(table, where) if id(table) in self.known else self._dict(table, where, ".{}")
-        )[0]
+        is_known = id(table) in self.known
+        return (self.find(table, where) if is_known else self._dict(table, where, ".{}"))[0]
 
     def _dict(self, mapping: dict[Any, Any], where: Where, style: str = "[{!r}]") -> Found:
         read = reads.Entries(where.path, mapping, where.volatile)
         self.know(read, mapping)
         slots = self.hold(DictSlots(read, where))
         keys, values = list(slots.before), list(slots.before.values())
-        if all(isinstance(key, (str, int, float, *_CONSTANTS)) for key in keys):
+        if all(isinstance(key, (str, bytes, int, float, PurePath, *_CONSTANTS)) for key in keys):
             read.keys = keys
+            self._tape.keys.update(filter(is_number, keys))
             read.is_ordered = not where.live  # loading a parameter group reorders it
             for key, value in slots.before.items():
                 below = where.at(style.format(key), group=where.group and (where.group, key))
@@ -278,18 +304,20 @@ class Heap:
                 values[i] = self._child(read, values[i], where.at(f"[{i}]", owner=owner))
             slots.rekey(dict(zip(keys, values, strict=True)))
         if type(mapping).__module__ not in ("builtins", "collections"):
-            self._child(read, getattr(mapping, "__dict__", None), where.at(".__dict__"))
+            self._child(read, getattr(mapping, "__dict__", None), where.at(".__dict__", fixed=True))
         return read, mapping
 
-    def _items(self, read: Read, where: Where) -> list[Any]:
+    def _items(self, read: Read, where: Where, fixed: bool = False) -> list[Any]:
         return [
-            self._child(read, item, where.at(f"[{i}]", group=where.group and (where.group, i)))
+            self._child(
+                read, item, where.at(f"[{i}]", group=where.group and (where.group, i), fixed=fixed)
+            )
             for i, item in enumerate(list(read.value))
         ]
 
     def _tuple(self, value: Any, where: Where) -> Found:
         read = reads.Items(where.path, value, where.volatile)
-        items = self._items(read, where)
+        items = self._items(read, where, where.fixed)
         if all(new is old for new, old in zip(items, value, strict=True)):
             return read, value
         kind: Any = tuple if isinstance(value, tuple) else frozenset
@@ -298,7 +326,7 @@ class Heap:
         return read, standin
 
     def _container(self, value: Any, where: Where) -> Found:
-        if where.role is Role.TENSOR and not (where.live and not where.volatile):
+        if _is_ordinary(where):
             sealed = self._sealed(value, where, len(value), large=len(value) > _LONG_LIST)
             if sealed:
                 return sealed
@@ -320,7 +348,7 @@ class Heap:
     def _parts(self, value: Any, where: Where, parts: Callable[[Any], Any]) -> Read:
         read = reads.Fields(where.path, value, parts, isinstance(value, types.MappingProxyType))
         for i, part in enumerate(parts(value)):
-            self._child(read, part, Where(f"{where.path}.<{i}>"))
+            self._child(read, part, Where(f"{where.path}.<{i}>", fixed=True))
         return read
 
     def _weak(self, ref: weakref.ref[Any], where: Where) -> Found:
@@ -330,7 +358,7 @@ class Heap:
 
     def _builtin(self, fn: Any, where: Where) -> Found:
         if not isinstance(fn.__self__, list | dict | set | deque):
-            return reads.Equal(where.path, fn), LAZY_MATH.get(fn, fn)
+            return reads.Equal(where.path, fn), self._shadows.get(fn, fn)
         read = reads.Fields(where.path, fn, lambda fn: (fn.__name__, fn.__self__), mutable=False)
         read.adopt(reads.Equal(where.path, fn.__name__))
         owner = self._child(read, fn.__self__, where.at(".__self__"))
@@ -353,10 +381,9 @@ class Heap:
         if is_users:
             slots = self._hold_fields(read, where, lambda: names)
             for name in names:
-                slots.substitute(
-                    name, self._child(read, getattr(fn, name), Where(f"{where.path}.{name}"))
-                )
-            self._child(read, vars(fn), Where(f"{where.path}.__dict__"))
+                below = Where(f"{where.path}.{name}", fixed=name == "__kwdefaults__")
+                slots.substitute(name, self._child(read, getattr(fn, name), below))
+            self._child(read, vars(fn), Where(f"{where.path}.__dict__", fixed=True))
         return read, fn
 
     def hold(self, holder: Any) -> Any:
@@ -389,7 +416,8 @@ class Heap:
             read, where, lambda: holders.class_names(value) if is_class else names
         )
         for name in names:
-            below = Where(where.path if is_cell else f"{where.path}.{name}", volatile=read.volatile)
+            path = where.path if is_cell else f"{where.path}.{name}"
+            below = Where(path, volatile=read.volatile, fixed=name == "__dict__")
             slots.substitute(name, self._child(read, slots.before.get(name, MISSING), below))
         return read
 
@@ -402,8 +430,12 @@ class Heap:
                 )
         with self.reading():
             changes = [change for holder in self.holders for change in holder.changes()]
-        logs = [Change(r, holders.store_more, None, log.added, w) for r, log, w in self._logs]
-        return changes + [change for change in logs if change.value]
+        for read, log, where in self._logs:
+            if log.kind is dict:
+                changes += [Change(read, holders.store_entry, *entry, where) for entry in log.added]  # type: ignore[call-arg]
+            elif log.added:
+                changes.append(Change(read, holders.store_more, None, log.added, where))
+        return changes
 
     def restore(self) -> None:
         self._thread = None

@@ -33,9 +33,10 @@ class Where:
     owner: Tensor | None = None  # the fake whose gradient or optimizer state this is
     group: Hashable = None  # equal numbers of one group are one input, such as step counts
     in_module: bool = False
+    fixed: bool = False  # the step gets this very value, as its holder cannot take a stand-in
 
     def at(self, suffix: str, **changes: Any) -> Where:
-        return replace(self, path=self.path + suffix, **changes)
+        return replace(self, **{"path": self.path + suffix, "fixed": False, **changes})
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Inputs:
         self.shared: set[Expr] = set()  # those that all ranks must agree on
         self.symbols: dict[fx.Node, Expr] = {}
         self.pattern: list[int | Expr] = []  # what the batches' sizes must be
+        self.touched: set[int] = set()  # the ids of the fakes that torch was called on
         self.twins: list[tuple[Read, Read]] = []
         self._recorder = recorder
         self._gradients = gradients
@@ -143,7 +145,12 @@ class Inputs:
                 self.twins.append((read, twin.read))
                 self._recorder.rebind(fake, twin.fake)
                 return fake
-            if is_counter:
+            earlier = self._earlier_view(real, where)
+            if earlier is not None:
+                self.twins.append((self.given.pop(id(earlier.fake)).read, read))
+                given.initial = given.node = earlier.node
+                self._recorder.rebind(fake, earlier.fake)
+            elif is_counter:
                 group = where.group and (where.group, real.dtype, real.device)
                 is_shared = where.role is not Role.ARGUMENT and where.role is not Role.TENSOR
                 expr = self.number(read, number, replace(where, group=group), is_shared)
@@ -153,7 +160,8 @@ class Inputs:
                 if where.role is Role.BUFFER and not isinstance(real, DTensor):
                     builder.origin = ir.Origin("forward")
                     given.initial = builder.mark(ir.sync_buffer, given.node)
-            self._recorder.define(fake, given.initial)
+            if earlier is None:
+                self._recorder.define(fake, given.initial)
         self.given[id(fake)] = given
         if isinstance(real, nn.Parameter):
             tracing.mark_parameter(fake)
@@ -162,7 +170,7 @@ class Inputs:
         if read.has_fields and where.role is not Role.BATCH:
             self._gradients.follow(fake)
         if not where.volatile and not isinstance(real, DTensor) and real.data_ptr():
-            self._by_memory.setdefault(_memory(real), given)
+            self._by_memory[_memory(real)] = given
         return fake
 
     def found_again(self, fake: Tensor, where: Where) -> None:
@@ -195,17 +203,20 @@ class Inputs:
                 f"is given {where.path}, a {type(real).__name__}",
                 "Use a plain tensor or a DTensor.",
             )
-        if not real.is_leaf:
-            self._origins.refuse(
-                f"is given {where.path}, whose autograd history lies outside the step",
-                "Compute it inside the step, or detach it.",
-            )
 
     def _twin(self, real: Tensor, where: Where) -> Given | None:
         """The tensor of which this is the `.data`."""
         if where.role is not Role.TENSOR or real.requires_grad or isinstance(real, DTensor):
             return None
         return self._by_memory.get(_memory(real))
+
+    def _earlier_view(self, real: Tensor, where: Where) -> Given | None:
+        """The `.data` of this parameter, if the step reached that first."""
+        if where.role is not Role.PARAMETER or isinstance(real, DTensor):
+            return None
+        view = self._by_memory.get(_memory(real))
+        is_plain = view and view.where.role is Role.TENSOR and not view.read.has_fields
+        return view if view and is_plain and view.node else None
 
     def _is_counter(self, real: Tensor, where: Where) -> bool:
         if real.dim() or real.requires_grad or real.is_meta or isinstance(real, DTensor):

@@ -6,13 +6,15 @@ import contextlib
 import enum
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from spmd import sharded
 from spmd._torch import tracing
 from spmd.capture import holders, reads
 from spmd.capture.holders import DictSlots, Slots
@@ -21,6 +23,7 @@ from spmd.capture.origins import Origins
 from spmd.capture.patches import patched
 from spmd.capture.reads import MISSING, Attributes, Read
 from spmd.ir import Role
+from spmd.override import Override, replacements
 
 if TYPE_CHECKING:
     from spmd.capture.heap import Heap
@@ -28,6 +31,7 @@ if TYPE_CHECKING:
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 # These take `__dict__` only to look one name up, in tables that are followed anyway.
 _READ_BY_NAME = ("torch.nn.modules.module", "torch.optim.optimizer", "spmd.capture")
+_FEW = 16  # a longer list is data, not a list of optimizers
 _WRAPPERS = {"DistributedDataParallel", "DataParallel", "FSDPModule", "FullyShardedDataParallel"}
 _MEMBERS = {
     tracing.PARAMETERS: Role.PARAMETER,
@@ -64,14 +68,14 @@ class _Followed:
 
 
 class Objects:
-    def __init__(self, heap: Heap, origins: Origins, prepare: Callable[[Any, str], None]) -> None:
+    def __init__(self, heap: Heap, origins: Origins, overrides: Sequence[Override]) -> None:
         self.modules: dict[str, Read] = {}  # those inside no other
         self.module_paths: dict[int, str] = {}
         self.optimizers: list[Read] = []
         self.patches = contextlib.ExitStack()
         self._heap = heap
         self._origins = origins
-        self._prepare = prepare  # sees each outermost module and each optimizer before it is opened
+        self._overrides = overrides
         self._followed: dict[int, _Followed] = {}
         self._hooked: set[type] = set()
         self._python_modules: list[dict[str, Any]] = []
@@ -88,8 +92,10 @@ class Objects:
             return self._heap.fields(value, where, names + ["__dict__"] * has_dict)
         if not has_dict or not (_is_mutable(cls) or cls is types.SimpleNamespace):
             return reads.Identical(where.path, value)
-        if is_model and not where.in_module:
-            self._prepare(value, where.path)
+        if isinstance(value, Optimizer):
+            sharded.follow_successors(value)
+        is_outermost = isinstance(value, nn.Module) and not where.in_module
+        swaps = self._swaps(value, where.path) if is_outermost else []
         holds_data = hasattr(cls, "__getitem__") or hasattr(cls, "__dataclass_fields__")
         is_container = where.volatile and holds_data and not is_model
         read = Attributes(where.path, value, is_container)
@@ -97,6 +103,8 @@ class Objects:
         followed = self._follow(read, reads.namespace(value).copy)
         if isinstance(value, nn.Module):
             self._module(value, followed, where)
+            for swap in swaps:
+                self._swap(*swap)
         elif isinstance(value, Optimizer):
             self.optimizers.append(read)
             self._read(followed, "param_groups", live=True)
@@ -120,6 +128,8 @@ class Objects:
                 f"is given {path}, which is already wrapped in {type(module).__name__}",
                 "Pass the plain model: spmd does that work itself.",
             )
+        if isinstance(module, torch.jit.ScriptModule):
+            self._origins.refuse(f"is given {path}, a scripted module", "Pass the plain module.")
         self.module_paths[id(module)] = path
         if not where.in_module:
             self.modules[path] = read
@@ -218,9 +228,41 @@ class Objects:
                 followed.slots.include(name, names.get(name, MISSING))
                 self._read(followed, name)
 
-    def replace_child(self, parent: nn.Module, name: str, child: nn.Module, path: str) -> None:
-        """Traces `child` in place of a submodule. The change is neither guarded nor replayed."""
+    def _swaps(self, root: nn.Module, path: str) -> list[tuple[nn.Module, str, nn.Module, str]]:
+        """Asks the overrides, while the modules still hold their own values."""
+        swaps = []
+        for parent, name, standin, fqn in replacements(root, self._overrides):
+            # A stand-in may be made from anything in the original, so all of that is guarded.
+            for module in parent.get_submodule(name).modules():
+                self._heap.roots.append(_frozen(module, f"{path}.{fqn}"))
+            swaps.append((parent, name, standin, f"{path}.{fqn}"))
+        return swaps
+
+    def _swap(self, parent: nn.Module, name: str, standin: nn.Module, path: str) -> None:
         members = reads.namespace(parent)[tracing.MODULES]
         held = self._heap.holders
         slots = next(h for h in held if isinstance(h, DictSlots) and h.target is members)
-        slots.substitute(name, self._heap.root(child, Where(path, in_module=True)))
+        self._followed[id(slots.before[name])].read.only = slots.before[name]
+        slots.substitute(name, self._heap.root(standin, Where(path, in_module=True)))
+
+    def optimizers_in_reach(self) -> list[Optimizer]:
+        """With those that this call did not read, such as a trainer's while it accumulates."""
+        values = [read.value for read in self.optimizers]
+        for followed in self._followed.values():
+            for value in followed.slots.before.values():
+                is_few = type(value) in (list, tuple) and len(value) < _FEW
+                values += value if is_few else [value]
+        return list({id(value): value for value in values if isinstance(value, Optimizer)}.values())
+
+
+def _frozen(module: nn.Module, path: str) -> Read:
+    """A read of all the module's own attributes, as constants."""
+    names = [name for name in vars(module) if not name.startswith("_")]
+    read = reads.Fields(
+        path, module, lambda m: [getattr(m, n, MISSING) for n in names], mutable=True
+    )
+    for name in names:
+        value = getattr(module, name)
+        kind = reads.Equal if isinstance(value, int | float | str) else reads.Identical
+        read.adopt(kind(f"{path}.{name}", value))
+    return read

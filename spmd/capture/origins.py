@@ -110,6 +110,14 @@ class Origins:
         raise reason
 
 
+def calling_frame(*skipped: str) -> FrameType:
+    """The innermost frame that is not spmd's own, or in a skipped file."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith((OURS, *skipped)):
+        frame = frame.f_back
+    return frame
+
+
 def _describe(code: CodeType, line: int) -> str:
     text = linecache.getline(code.co_filename, line).strip()
     return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}:  {text}"

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import copy
+import copyreg
+import functools
 import io
 import pickle
 import types
@@ -44,9 +45,7 @@ class Outcome:
         memo.update({key: outputs[index] for key, index in self.outputs.items()})
         memo.update({key: numbers[expr.index] for key, expr in self.numbers.items()})
 
-        def fill(template: Any) -> Any:
-            return template if type(template) in _ATOMS else copy.deepcopy(template, memo)
-
+        fill = functools.partial(_filled, memo=memo)
         for change in self.changes:
             change.store(change.target.value, fill(change.key), fill(change.value))
         if self.speech[0]:
@@ -54,11 +53,52 @@ class Outcome:
         return fill(self.result)
 
 
+def _filled(template: Any, memo: dict[int, Any]) -> Any:
+    """A deep copy. `copy.deepcopy` would trust objects that answer to any name, such as mocks."""
+    kind = type(template)
+    if kind in _ATOMS or kind is bytes:
+        return template
+    if id(template) in memo:
+        return memo[id(template)]
+    if isinstance(template, type | types.FunctionType):
+        return template
+    if kind in (tuple, set, frozenset):
+        return kind(_filled(item, memo) for item in template)
+    if kind is list or kind is dict:
+        parts: Any = (
+            kind,
+            (),
+            None,
+            *((template, None) if kind is list else (None, template.items())),
+        )
+    else:
+        reduce = copyreg.dispatch_table.get(kind)
+        parts = reduce(template) if reduce else kind.__reduce_ex__(template, 4)
+        if isinstance(parts, str):  # a singleton
+            return template
+    memo[id(parts)] = parts  # keeps its temporary objects, and so their ids
+    make, args, state, items, entries = (*parts, None, None, None)[:5]
+    new = memo[id(template)] = make(*_filled(args, memo))
+    if state is not None and hasattr(kind, "__setstate__"):
+        new.__setstate__(_filled(state, memo))
+    elif state is not None:
+        attributes, slots = _filled(state if type(state) is tuple else (state, {}), memo)
+        if attributes:
+            vars(new).update(attributes)
+        for name, value in slots.items():
+            object.__setattr__(new, name, value)
+    for item in items or ():
+        new.append(_filled(item, memo))
+    for key, value in entries or ():
+        new[_filled(key, memo)] = _filled(value, memo)
+    return new
+
+
 class Survey(pickle.Pickler):
-    """Finds the holes. Pickling takes an object apart just as `deepcopy` will."""
+    """Finds the holes. Pickling takes an object apart just as `_filled` will."""
 
     def __init__(self, outcome: Outcome, known: dict[int, Found], origins: Origins) -> None:
-        super().__init__(io.BytesIO())
+        super().__init__(io.BytesIO(), protocol=4)
         self.stored_gap = False
         self._outcome = outcome
         self._known = known
@@ -90,7 +130,7 @@ class Survey(pickle.Pickler):
             return None
         if type(value) is Scalar:
             outcome.numbers[key] = value.expr
-        elif isinstance(value, type):
+        elif issubclass(type(value), type):
             return key
         elif key in self._known:
             outcome.reads[key] = self._known[key][0]
@@ -103,6 +143,7 @@ class Survey(pickle.Pickler):
             is_local = not isinstance(value, types.FunctionType) or value.__closure__
             if is_local and not self._is_speech:
                 self._refuse("a hook or other function made inside the step")
+            outcome.shared[key] = value
         elif isinstance(value, _SHARED):
             outcome.shared[key] = value
         else:

@@ -76,6 +76,13 @@ class Read:
         return f"{self.path} changed"
 
 
+class Anything(Read):
+    """A value that the step throws away unseen."""
+
+    def open(self, value: Any) -> Sequence[Any] | None:
+        return ()
+
+
 class Equal(Read):
     def __init__(self, path: str, value: Any) -> None:
         super().__init__(path, value)
@@ -175,9 +182,10 @@ class Attributes(Read):
         super().__init__(path, value, volatile)
         self.names: list[str] = []
         self.all_names: list[str] | None = None  # set if the step may have listed them
+        self.only: Any = None  # set if no other object of the same structure will do
 
     def open(self, value: Any) -> Sequence[Any] | None:
-        if type(value) is not self.kind:
+        if type(value) is not self.kind or (self.only is not None and value is not self.only):
             return None
         content = namespace(value)
         if self.all_names is not None and visible(content) != self.all_names:
@@ -215,7 +223,9 @@ class TensorRead(Read):
     def __init__(self, path: str, value: torch.Tensor, volatile: bool, is_batch: bool) -> None:
         super().__init__(path, value, volatile)
         self.is_batch = is_batch
-        self.has_fields = value.requires_grad or isinstance(value, torch.nn.Parameter)
+        is_trainable = value.requires_grad or isinstance(value, torch.nn.Parameter)
+        self.has_fields = is_trainable and value.is_leaf
+        self.is_ignored = False  # the step did not look at it, so any tensor will do
         self.forms = [self.form(value)]  # as traced, and as the mode then laid it out
 
     def form(self, tensor: torch.Tensor) -> dict[str, Any]:
@@ -236,11 +246,13 @@ class TensorRead(Read):
     def fields(self, tensor: torch.Tensor) -> list[Any]:
         if not self.has_fields:
             return []
-        hooks = [getattr(tensor, name) or None for name in TENSOR_HOOKS]
+        hooks = [getattr(tensor, name) for name in TENSOR_HOOKS]
         return [tensor.grad, *hooks, tensor.__dict__]
 
     def open(self, value: Any) -> Sequence[Any] | None:
-        fits = isinstance(value, torch.Tensor) and self.form(value) in self.forms
+        fits = isinstance(value, torch.Tensor) and (
+            self.is_ignored or self.form(value) in self.forms
+        )
         return self.fields(value) if fits else None
 
     def change(self, value: Any) -> str:

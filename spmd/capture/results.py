@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from spmd import sharded
 from spmd._torch import tracing
 from spmd.capture import holders
 from spmd.capture.assembly import Assembly
@@ -17,7 +18,7 @@ from spmd.capture.inputs import Given, Inputs
 from spmd.capture.lessons import Lessons
 from spmd.capture.origins import Origins, Retrace
 from spmd.capture.outcome import Outcome, Survey
-from spmd.capture.reads import MISSING, Attributes, Entries, Equal, Read
+from spmd.capture.reads import MISSING, Anything, Attributes, Entries, Equal, Read
 from spmd.capture.recorder import Recorder
 from spmd.capture.scalars import Expr, Scalar, is_number, same
 from spmd.capture.speech import Speech
@@ -70,11 +71,10 @@ class Results:
 
     def add_gradients(self, gradients: Gradients, recorder: Recorder) -> None:
         optimized = {
-            id(self._heap.known[id(p)][1])
-            for read in self._heap.objects.optimizers
-            for group in read.value.param_groups
+            id(sharded.current(p))
+            for opt in self._heap.objects.optimizers_in_reach()
+            for group in opt.param_groups
             for p in group["params"]
-            if id(p) in self._heap.known
         }
         for given in list(self._inputs.given.values()):
             self._check_unchanged(given)
@@ -82,13 +82,17 @@ class Results:
                 continue
             fake, incoming = given.fake, given.read.children[0]
             before = self._inputs.given.get(id(self._heap.known.get(id(incoming.value), (0, 0))[1]))
+            is_discarded = gradients.is_discarded(fake) and not incoming.aliases
+            if is_discarded:
+                incoming = given.read.children[0] = Anything(incoming.path, incoming.value)
+                incoming.parent = given.read
             grad = fake.grad
-            if grad is None and incoming.value is None:
+            if grad is None and incoming.value is None and not is_discarded:
                 continue
             if before and grad is before.fake and recorder.value(grad) is before.initial:
                 continue
             # With no optimizer in sight, whatever runs next may not be compiled: reduce now.
-            accumulating = gradients.is_unreduced(fake) and id(fake) in optimized
+            accumulating = gradients.is_unreduced(fake) and id(given.read.value) in optimized
             if grad is not None:
                 if not accumulating:
                     gradients.get(fake)
@@ -103,7 +107,7 @@ class Results:
                     f"adds to {incoming.path}, which is also kept as {incoming.aliases[0].path}",
                     "Keep a clone of the gradient instead.",
                 )
-            if before:
+            if before or is_discarded:
                 self.dropped.append(incoming)
             key = accumulating and grad is not None
             self._outcome.changes.append(Change(given.read, _store_grad, key, grad, given.where))
@@ -111,11 +115,19 @@ class Results:
     def _check_unchanged(self, given: Given) -> None:
         """A fake's hooks and flags are its own, so a change to them would not reach the user."""
         fake, real = given.fake, given.read.value
+        is_touched = id(fake) in self._inputs.touched or bool(given.node and given.node.users)
+        if is_touched and not real.is_leaf:
+            self._origins.refuse(
+                f"uses {given.where.path}, whose autograd history lies outside the step",
+                "Compute it inside the step, or detach it.",
+            )
+        is_loose = given.where.role is Role.TENSOR and given.node and not given.read.has_fields
+        given.read.is_ignored = bool(is_loose) and not is_touched
         if fake.requires_grad != real.requires_grad and given.where.role is not Role.GRADIENT:
             self._outcome.changes.append(
                 Change(given.read, setattr, "requires_grad", fake.requires_grad, given.where)
             )
-        for name in tracing.TENSOR_HOOKS if fake.requires_grad else ():
+        for name in tracing.TENSOR_HOOKS if given.read.has_fields else ():
             if len(getattr(fake, name) or ()) != len(getattr(real, name) or ()):
                 self._origins.refuse(
                     f"leaves a new hook on {given.where.path}",
@@ -168,6 +180,8 @@ class Results:
 
 def _read_at(parent: Read, key: Any) -> Read | None:
     """The read of what was under the key, if there was one."""
+    if not parent.children:
+        return None
     if isinstance(parent, Entries):
         if parent.keys is None:  # keyed by objects: an optimizer's state gains parameters so
             return None

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import sympy
 import torch
+from torch.optim import lr_scheduler
 
 from spmd.sizes import expression
 
@@ -27,6 +30,7 @@ class Expr:
     value: Any  # as traced; of a measured value, only the type is right
     measured: bool = False  # depends on a tensor's value, so it is known only after the graph ran
     pinned: str | None = None  # the line that needed it
+    typed: bool = False  # a dtype was chosen by it, and `max(0, x)` is an int only at times
 
 
 def same(a: Any, b: Any) -> bool:
@@ -53,6 +57,7 @@ class Tape:
         self.exprs: list[Expr] = []
         self.scalars: dict[int, Scalar] = {}  # by id
         self.symbols: dict[sympy.Symbol, Expr] = {}
+        self.keys: set[float] = set()  # the numbers that are keys in the step's dicts
         self.text = text
         self._where = where
         self._unknowable = unknowable
@@ -112,12 +117,14 @@ class Tape:
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, int | float)
+    return isinstance(value, int | float | np.integer | np.floating)
 
 
 def _example(fn: Callable[..., Any], values: list[Any]) -> Any:
     if fn is operator.getitem:
         return values[0]
+    if fn in (max, min):
+        return sum(values[1:], values[0])  # a float if any of them is
     try:
         return fn(*values)
     except (ArithmeticError, ValueError):
@@ -191,6 +198,11 @@ class Scalar:
         return int(pinned(self))
 
     def __hash__(self) -> int:
+        # MultiStepLR looks each count up among its milestones: only a hit needs a program.
+        if sys._getframe(1).f_code.co_filename == lr_scheduler.__file__ and not self.expr.measured:
+            keys = tuple(sorted(self.tape.keys))
+            if not self.tape.pin(self.tape.apply(operator.contains, keys, self.expr)):
+                return hash(self.expr.value)
         return hash(pinned(self))
 
     def __round__(self, *digits: int) -> Any:

@@ -13,7 +13,7 @@ import torch
 
 from spmd.capture.frames import unwatched
 from spmd.capture.lessons import Lessons
-from spmd.capture.origins import OURS, Origins, Retrace
+from spmd.capture.origins import Origins, Retrace, calling_frame
 from spmd.capture.scalars import Scalar, pinned
 from spmd.capture.standins import Untouchable
 
@@ -84,10 +84,7 @@ class Speech:
     def log(
         self, method: Callable[..., None], logger: logging.Logger, *args: Any, **kw: Any
     ) -> None:
-        caller = sys._getframe()
-        while caller.f_back and caller.f_code.co_filename.startswith((OURS, logging.__file__)):
-            caller = caller.f_back
-        if not self._origins.is_users(caller.f_code.co_filename):
+        if not self._origins.is_users(calling_frame(logging.__file__).f_code.co_filename):
             with unwatched():  # a library's notice, which once is enough of
                 return method(logger, *args, **kw)
         args = tuple(a.detach().clone() if isinstance(a, torch.Tensor) else a for a in args)

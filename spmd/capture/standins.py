@@ -34,7 +34,7 @@ class Untouchable:
         return self.kind
 
     def __getattr__(self, name: str) -> NoReturn:
-        if not hasattr(self.kind, name) or name == "__torch_function__":
+        if not hasattr(self.kind, name):
             raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
         self.touched()
 
@@ -44,13 +44,16 @@ for _use in _USES.split():
 
 
 class Log(Untouchable):
-    """A list that the step only appends to needs no guard on its content."""
+    """A list or dict that the step only adds to needs no guard on its content."""
 
-    __slots__ = ("added",)
+    __slots__ = ("added", "length")
 
-    def __init__(self, kind: type, touched: Callable[[], NoReturn]) -> None:
+    def __init__(
+        self, kind: type, touched: Callable[[], NoReturn], length: Callable[[], Any]
+    ) -> None:
         super().__init__(kind, touched)
-        self.added: list[Any] = []
+        self.added: list[Any] = []  # items, or a dict's keys with their values
+        self.length = length  # before the step
 
     def append(self, item: Any) -> None:
         self.added.append(item)
@@ -61,6 +64,23 @@ class Log(Untouchable):
     def __iadd__(self, items: Iterable[Any]) -> Log:
         self.extend(items)
         return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.kind is not dict:
+            self.touched()
+        self.added.append((key, value))
+
+
+def _len(value: Any) -> Any:
+    """`len` itself must give an int."""
+    if type(value) is Log and value.kind is list:
+        return value.length() + len(value.added)
+    return value.size(0) if isinstance(value, torch.Tensor) and value.dim() else len(value)
+
+
+def _sqrt(value: Any) -> Any:
+    is_size = type(value) in (torch.SymInt, torch.SymFloat)
+    return torch.sym_sqrt(value) if is_size else lazily(math.sqrt, value)  # type: ignore[attr-defined]
 
 
 def _lazy(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,10 +107,11 @@ def _conversion(kind: type) -> Callable[..., Any]:
 # C functions would turn a Scalar into a plain number, and so pin it.
 LAZY_MATH = {
     fn: _lazy(fn) for name, fn in vars(math).items() if callable(fn) and not name.startswith("_")
-}
+} | {math.sqrt: _sqrt}
 LAZY_BUILTINS = {
     "float": _conversion(float),
     "int": _conversion(int),
+    "len": _len,
     "max": _lazy(builtins.max),
     "min": _lazy(builtins.min),
 }

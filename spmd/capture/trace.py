@@ -14,8 +14,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spmd import ir, sharded
+from spmd import ir
 from spmd._torch import tracing
+from spmd.capture import speech
 from spmd.capture.assembly import Assembly
 from spmd.capture.builder import Builder, ancestors, is_random
 from spmd.capture.captured import Captured
@@ -28,14 +29,14 @@ from spmd.capture.inputs import Batch, Inputs, Where
 from spmd.capture.lessons import Lessons
 from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, Retrace
 from spmd.capture.outcome import Outcome
-from spmd.capture.patches import wrapped
+from spmd.capture.patches import patched, wrapped
 from spmd.capture.randomness import Draws
 from spmd.capture.recorder import Recorder
 from spmd.capture.results import Results
 from spmd.capture.scalars import Expr, Tape
 from spmd.capture.speech import LOG_METHODS, Speech
 from spmd.ir import Role
-from spmd.override import Override, replacements
+from spmd.override import Override
 
 _MAX_FIRST_STEPS = 8  # a step that creates state more often than this does so as a rule
 
@@ -61,9 +62,15 @@ class Setting:
 
 def capture(call: Call, symbols: list[Hashable], setting: Setting) -> Captured:
     """`symbols` has an entry for each of the batches' sizes: None, or a key for its symbol."""
+    needed = set(setting.lessons.needed)
     while True:  # each retrace follows a new lesson, and there are only so many
-        with contextlib.suppress(Retrace):
+        try:
             return _Trace(call, symbols, setting).run()
+        except Retrace:
+            continue
+        except Exception:
+            setting.lessons.needed = needed  # the stand-ins were not to blame
+            raise
 
 
 def is_tracing() -> bool:
@@ -74,8 +81,6 @@ class _Trace:
     def __init__(self, call: Call, symbols: list[Hashable], setting: Setting) -> None:
         self._call = call
         self._setting = setting
-        self._replacements: list[tuple[nn.Module, str, nn.Module, str]] = []
-        self._synced: dict[int, int] = {}
         origins = self._origins = Origins(call.step)
         self._speech = Speech(origins, setting.lessons)
         self._tape = Tape(lambda: origins.current().source, self._unknowable, self._speech.text)
@@ -83,14 +88,21 @@ class _Trace:
         self._draws = Draws(origins)
         self._recorder = Recorder(self._builder, origins, self._draws, self._stray)
         self._gradients = Gradients(self._recorder, origins)
-        self._functions = Functions(
-            self._recorder, self._tape, origins, self._gradients, self._stray
-        )
         self._inputs = Inputs(
             self._recorder, self._gradients, self._tape, origins, setting.lessons, setting.device
         )
+        self._functions = Functions(
+            self._recorder, self._tape, origins, self._gradients, self._stray, self._inputs.touched
+        )
         self._inputs.expect(call.batches, symbols)
-        self._heap = Heap(self._inputs, self._tape, origins, setting.lessons, self._prepare)
+        self._heap = Heap(
+            self._inputs,
+            self._tape,
+            origins,
+            setting.lessons,
+            setting.overrides,
+            self._speech.print,
+        )
 
     def run(self) -> Captured:
         heap, lessons = self._heap, self._setting.lessons
@@ -132,7 +144,6 @@ class _Trace:
         step = heap.root(call.step, Where(""))
         for name, hooks in tracing.GLOBAL_HOOKS.items():
             heap.root(hooks, Where(name))
-        self._apply_replacements()
         values = list(self._arguments.value.items())
         args, kwargs = values[: call.positional], values[call.positional :]
         with self._watching():
@@ -150,6 +161,8 @@ class _Trace:
             wrapped(nn.Module, "__call__", self._call_module),
             wrapped(*tracing.BACKWARD_ENTRY, self._run_backward),
             wrapped(torch.compiler, "is_compiling", _is_compiling),
+            patched(*tracing.VALIDATES_ARGUMENTS, False),
+            *(wrapped(torch.SymInt, name, self._size_text) for name in ("__repr__", "__format__")),
             *(wrapped(logging.Logger, name, self._speech.log) for name in LOG_METHODS),
             *(wrapped(np.random, name, self._refuse_numpy) for name in _numpy_draws()),
             *([tracing.enable_python_dispatcher()] if self._inputs.symbols else []),
@@ -174,19 +187,14 @@ class _Trace:
         what = "draws NumPy random numbers, which a compiled step would do only once"
         self._origins.refuse(what, DRAW_OUTSIDE)
 
-    def _prepare(self, value: Any, path: str) -> None:
-        if isinstance(value, nn.Module):
-            for parent, name, child, fqn in replacements(value, self._setting.overrides):
-                self._replacements.append((parent, name, child, f"{path}.{fqn}"))
-        else:
-            sharded.follow_successors(value)
-
-    def _apply_replacements(self) -> None:
-        while self._replacements:
-            self._heap.objects.replace_child(*self._replacements.pop(0))
+    def _size_text(self, original: Any, size: torch.SymInt, spec: str = "") -> str:
+        """In the user's code a symbolic size reads as its value."""
+        caller = sys._getframe(2).f_code
+        if not self._origins.is_users(caller.co_filename) and caller.co_filename != speech.__file__:
+            return str(size.node)
+        return format(self._tape.wrap(self._tape.size(size)), spec)
 
     def _call_module(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        self._apply_replacements()
         stack = self._origins.modules
         if not stack and not self._origins.backward_depth:
             self._sync_buffers(module)
@@ -258,6 +266,9 @@ class _Trace:
             pattern=inputs.pattern,
             modules=heap.objects.modules,
             optimizers=heap.objects.optimizers,
+            unread_optimizers=[
+                o for o in heap.objects.optimizers_in_reach() if id(o) not in heap.known
+            ],
             dropped=[read for read in results.dropped if id(read) not in kept],
             twins=inputs.twins,
             runs_once=results.creates_state and lessons.first_steps <= _MAX_FIRST_STEPS,

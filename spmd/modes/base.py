@@ -11,6 +11,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
 from spmd import mesh as meshes
+from spmd.errors import PartitionError
 from spmd.partition import Axis, Partitioned, Strategy, partition
 
 GraphPass = Callable[[fx.GraphModule], fx.GraphModule]
@@ -105,6 +106,12 @@ class PlacingMode(ParallelMode):
         mesh = self.mesh
         if mesh is None:
             return partition(gm, [])
+        if gm.meta.get("joined_ranks", self.joined_ranks) != self.joined_ranks:
+            raise PartitionError(
+                f"The step was traced on the batches of ranks {gm.meta['joined_ranks']}, but "
+                f"{type(self).__name__} joins those of {self.joined_ranks}.\n  A mode that calls "
+                "another's `partition` must subclass it, or give the same `joined_ranks`."
+            )
         meshes.check_dtensors(gm, mesh)
         axes = [
             Axis(mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name, strategy)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from spmd._torch.dtensor import version
 from spmd.capture.reads import TensorRead
 from spmd.capture.scalars import Expr
 from spmd.errors import RankError
@@ -19,7 +20,6 @@ from spmd.ir import Role
 from spmd.ranks import Channel, name_ranks
 from spmd.runtime.program import Program
 
-_SMALL_BYTES = 1 << 16  # arguments up to this size are compared on each call, if on the CPU
 _JOINED = (
     "In this mode the ranks act as one device, so only their batches may differ. Pass what "
     "differs as a batch tensor, or use spmd.DataParallel."
@@ -45,11 +45,16 @@ class Facts:
         sources = program.captured.graph.sources
         used = [(i, sources[i.name]) for i in program.inputs.values() if i.name in program.used]
         self._scalars: list[Expr] = [s for i, s in used if i.role is Role.SCALAR]  # type: ignore[misc]
-        self._tensors = [
-            (source, info.role)
-            for info, source in used
-            if info.role in (Role.TENSOR, Role.ARGUMENT) and isinstance(source, TensorRead)
+        given = [
+            (i, s) for i, s in used if i.role in (Role.TENSOR, Role.ARGUMENT) and self._is_joined
         ]
+        self._tensors = [(s, i.name) for i, s in given if isinstance(s, TensorRead)]
+        self._constants = [
+            f"a tensor made from Python data, with checksum {_content(source):x}"
+            for _, source in given
+            if isinstance(source, Tensor)
+        ]
+        self._checksums: dict[TensorRead, tuple[Tensor, tuple[int, int], int]] = {}
         self._fixed: int | None = None
 
     def fingerprint(self, values: list[Any]) -> int:
@@ -63,7 +68,7 @@ class Facts:
         return self._program.executable.signature.splitlines()
 
     def _literals(self) -> list[str]:
-        return self._program.literals if self._is_joined else []
+        return self._program.literals + self._constants if self._is_joined else []
 
     def _settings(self, values: list[Any]) -> list[str]:
         captured = self._program.captured
@@ -73,11 +78,17 @@ class Facts:
         if not self._is_joined:
             return []
         found = [f"the number {values[expr.index]}" for expr in self._scalars]
-        for read, role in self._tensors:
+        for read, name in self._tensors:
             tensor = read.value
-            is_cheap = role is Role.ARGUMENT and tensor.is_cpu and tensor.nbytes <= _SMALL_BYTES
-            if (thorough or is_cheap) and not isinstance(tensor, DTensor):
-                found.append(f"{read.path} with checksum {_content(tensor):x}")
+            if isinstance(tensor, DTensor):
+                continue
+            # What the step itself writes stays equal. Other changes are checked when they happen.
+            is_ours = name in self._program.captured.graph.written or tensor.is_inference()
+            state = tensor.data_ptr(), 0 if is_ours else version(tensor)
+            held, seen, _ = self._checksums.get(read, (None, None, 0))
+            if thorough or held is not tensor or seen != state:
+                self._checksums[read] = tensor, state, _content(tensor)
+            found.append(f"{read.path} with checksum {self._checksums[read][2]:x}")
         return found
 
     def check_models(self, channel: Channel, step: str) -> None:
@@ -89,9 +100,7 @@ class Facts:
             "Build the same model on every rank.",
         )
 
-    def check_programs(
-        self, channel: Channel, step: str, values: list[Any], thorough: bool
-    ) -> None:
+    def check_programs(self, channel: Channel, step: str, values: list[Any]) -> None:
         _compare(
             channel,
             step,
@@ -109,7 +118,7 @@ class Facts:
         _compare(
             channel,
             step,
-            [*self._given(values, thorough), *self._literals()],
+            [*self._given(values, thorough=True), *self._literals()],
             lambda ranks: f"{step} computes with other values on {ranks} than",
             _JOINED,
         )

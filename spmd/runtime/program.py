@@ -69,6 +69,7 @@ class Program:
         shapes = [getattr(getattr(n, "meta", {}).get("val"), "shape", None) for n in output.args[0]]  # type: ignore[union-attr]
         self._accumulates = any(result.accumulating for result in results)
 
+        gm.meta["joined_ranks"] = self.joined
         partitioned = options.mode.partition(gm)
         if not isinstance(partitioned, Partitioned):
             raise TypeError(
@@ -157,7 +158,7 @@ class Program:
                 for source, tensor in zip(self._state, flat_state, strict=True)
             ]
             self.compiled.mod = next((read.value for read in captured.modules.values()), None)
-            self.compiled.opt = next((read.value for read in captured.optimizers), None)
+            self.compiled.opt = next(iter(captured.all_optimizers), None)
             self._is_bound = True
             captured.settle()
         captured.guard.moved.clear()
@@ -182,8 +183,8 @@ class Program:
                 outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
             result = captured.finish(outputs, values)
         if self._accumulates and mode.mesh is not None and mode.mesh.size() > 1:
-            for read in captured.optimizers:
-                forbid_unreduced_step(read.value)
+            for opt in captured.all_optimizers:
+                forbid_unreduced_step(opt)
         return result
 
     @contextlib.contextmanager
@@ -221,12 +222,19 @@ class Program:
         return self.partitioned.ragged_problem(symbols) if symbols else None
 
 
+_TAKES_NUMBERS = {
+    torch.ops.aten.full.default,
+    torch.ops.aten.slice.Tensor,
+    torch.ops.aten.select.int,
+}
+
+
 def _literals(graph: fx.Graph) -> list[str]:
     """The Python numbers that were baked into the graph's maths, each with its line."""
     found: set[str] = set()
     for node in graph.nodes:
         is_maths = torch.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_maths or node.target is torch.ops.aten.full.default:
+        if is_maths or node.target in _TAKES_NUMBERS:
             numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int | float)]
             found.update(f"{number!r} at {node.meta['origin'].source}" for number in numbers)
     return sorted(found)

@@ -214,7 +214,7 @@ class Step:
             values = self._match(entry, arguments, batches)
             self._check_ragged(entry, batches, ragged)
             entry.program.bind()
-            entry.facts.check_programs(control, name, values, thorough=is_new)
+            entry.facts.check_programs(control, name, values)
         return entry, values
 
     def _match(self, entry: _Entry, arguments: dict[str, Any], batches: list[Batch]) -> list[Any]:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from spmd import ir
 from spmd._torch import tracing
@@ -44,11 +44,27 @@ def checked(result: Any, name: str) -> fx.GraphModule:
     return result
 
 
+def _entry_points(module: Any) -> list[Callable[..., Any]]:
+    """What a call runs through, besides the code that torch generates from a graph."""
+    if not isinstance(module, nn.Module):
+        return [module]
+    own = [c for c in type(module).__mro__ if not c.__module__.startswith(("torch.", "builtins"))]
+    calls = [vars(c)["__call__"] for c in own if "__call__" in vars(c)]
+    is_generated = isinstance(module, fx.GraphModule) and "forward" not in vars(module)
+    return calls if is_generated else [*calls, module.forward]
+
+
+def _takes_last_iter(module: Any) -> bool:
+    nodes = ir.placeholders(module.graph) if isinstance(module, fx.GraphModule) else []
+    names = [name for call in _entry_points(module) for name in inspect.signature(call).parameters]
+    return "last_iter" in (*names, *(node.target for node in nodes))
+
+
 def is_graph(module: Any) -> bool:
     """Whether calling the module does just what its graph says."""
-    if not isinstance(module, fx.GraphModule) or "forward" in vars(module):
+    if not isinstance(module, fx.GraphModule) or tracing.has_call_hooks(module):
         return False
-    return all(node.target != "last_iter" for node in ir.placeholders(module.graph))
+    return not _entry_points(module) and not _takes_last_iter(module)
 
 
 class Opaque:
@@ -59,12 +75,7 @@ class Opaque:
         self.last_iter = False
         self._module = module
         self._state: Sequence[Tensor] = ()
-        if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
-            self._accepts = True
-        else:
-            self._accepts = (
-                "last_iter" in inspect.signature(getattr(module, "forward", module)).parameters
-            )
+        self._accepts = _takes_last_iter(module)
 
     def bind(self, state: Sequence[Tensor]) -> None:
         self._state = state

@@ -62,7 +62,7 @@ MATHS = [
     lambda x, n: [x.clone().mul_(n > 0), x.masked_fill(x > 0, n), torch.where(x > 0, x, n)],
     lambda x, n: [torch.full((2,), n), torch.tensor(n), torch.tensor([n, 1]), x.new_full((), n)],
     lambda x, n: [x * math.sqrt(max(n, 0.5)), x * float(np.cos(n)), x * int(n * 10), round(n, 1)],
-    lambda x, n: [x * max(n, x.sum().item()), x[: (x > 0).sum().item()], x.tolist()],
+    lambda x, n: [x / max(n, x.sum().item()), x[: (x > 0).sum().item()], x.tolist()],
 ]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,13 @@ Backend = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 def eager(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Runs the graph op by op."""
     return gm.forward
+
+
+def uncompiled(backend: Backend) -> Backend:
+    """Runs graphs op by op, but updates with `backend`'s kernels so that replicas round alike."""
+    run: Any = functools.partial(eager)
+    run.compile_kernel = getattr(backend, "compile_kernel", None)
+    return run
 
 
 def resolve(backend: str | Backend) -> Backend:

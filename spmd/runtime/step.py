@@ -262,8 +262,9 @@ class Step:
                 f"{self._reason}. The logger 'spmd' gives each reason at level INFO.",
                 stacklevel=5,
             )
+        backend = self._options.backend
         program.finish(
-            self._options.backend if count <= self._limit else backends.eager, self._pool
+            backend if count <= self._limit else backends.uncompiled(backend), self._pool
         )
         self._compiles = count
 

@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from spmd.errors import RankError, TraceError
 from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained
+from spmd.ranks.launch import _choose_backend
 from tests.pool import Pool
 
 
@@ -131,3 +132,30 @@ def test_restarted_workers_ignore_what_the_last_ones_left_in_the_store():
             assert pool.run(job, slow, deadline=60) == [3, 3]
         finally:
             pool.close()
+
+
+@pytest.mark.parametrize(("gpus", "elsewhere"), [(0, 0), (1, 1), (2, 1), (2, 2)])
+def test_a_job_with_too_few_gpus_runs_on_the_cpu(monkeypatch, recwarn, gpus, elsewhere):
+    store, chosen = dist.HashStore(), []
+    store.set("gpus/1", f"[{elsewhere}, 2]")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
+    for rank in range(2):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert ("nccl" in _choose_backend(store, rank, 2)) == (elsewhere == 2)
+    assert chosen == ([0, 1] if elsewhere == 2 else [])
+    assert len(recwarn) == (elsewhere == 1)
+
+
+def test_a_launched_process_starts_its_own_group(monkeypatch):
+    launcher = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in launcher.items():
+        monkeypatch.setenv(name, value)
+    assert ensure_process_group()
+    try:
+        assert "gloo" in dist.get_backend()
+    finally:
+        dist.destroy_process_group()

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from spmd._torch.dtensor import local, own_tensors, wrap
@@ -27,7 +28,7 @@ class Source(Protocol):
 
 def default_device() -> torch.device:
     """Where values go that are needed before any mode has said where."""
-    if torch.cuda.is_available():
+    if torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo"):
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

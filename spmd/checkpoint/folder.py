@@ -6,6 +6,8 @@ moment the folder holds one whole checkpoint.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import json
 import math
 import os
@@ -29,6 +31,7 @@ from spmd.sharded.layout import Box
 FORMAT = 1
 INDEX = "checkpoint.json"
 _DATA = re.compile(r"data-[0-9a-f]{16}")
+_RANK_FILE = re.compile(r"rank-\d{5,}\.safetensors")
 
 
 def chunk_name(key: str, box: Box) -> str:
@@ -66,20 +69,44 @@ def _sync(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounts cannot sync a folder
+            raise
     finally:
         os.close(descriptor)
 
 
+def _data_folders(root: Path) -> list[Path]:
+    return [each for each in root.iterdir() if _DATA.fullmatch(each.name)]
+
+
 def _remove_data(root: Path, keep: str | None) -> None:
-    for each in root.iterdir():
-        if _DATA.fullmatch(each.name) and each.name != keep:
-            shutil.rmtree(each, ignore_errors=True)
+    """Deletes only what a save writes, since the folder may hold the user's files too."""
+    for data in _data_folders(root):
+        if data.name != keep and not data.is_symlink():
+            with contextlib.suppress(OSError):
+                for file in list(data.iterdir()):
+                    if file.name == INDEX or _RANK_FILE.fullmatch(file.name):
+                        file.unlink()
+                data.rmdir()
+
+
+def _refuse_foreign_index(path: Path) -> None:
+    if (path / INDEX).exists() and not _data_folders(path):
+        try:
+            _read_index(path)
+        except (CheckpointError, FileNotFoundError):
+            raise FileExistsError(
+                f"{path / INDEX} is not from spmd.save, which would overwrite it.\n"
+                "  Move it, or save to another folder."
+            ) from None
 
 
 def begin(path: Path) -> Path:
     """Makes an empty data folder, and clears away those of saves that were killed."""
     if path.exists() and not path.is_dir():
         raise NotADirectoryError(f"{path} is a file, but a checkpoint is a folder.")
+    _refuse_foreign_index(path)
     # A first save works beside `path`, so that a path that exists always loads.
     root = path if path.exists() else path.with_name(f".{path.name}.partial")
     root.mkdir(parents=True, exist_ok=True)
@@ -101,6 +128,11 @@ def commit(path: Path, data: Path, contents: dict[str, Any]) -> None:
         index = {"format": FORMAT, "crc32": _crc(contents), "contents": contents}
         file.write(json.dumps(index).encode())
     _sync(data)
+    if root != path and path.is_dir():  # the program made it during a background save
+        _refuse_foreign_index(path)
+        data = data.rename(path / data.name)
+        shutil.rmtree(root, ignore_errors=True)
+        root = path
     _sync(root)
     os.replace(data / INDEX, root / INDEX)
     _sync(root)

@@ -29,16 +29,16 @@ class _Saving(Future[None]):
         return error
 
 
-# Both by the main channel.
+# By the main channel.
 _side_channels: weakref.WeakKeyDictionary[Channel, Channel] = weakref.WeakKeyDictionary()
-_last: weakref.WeakKeyDictionary[Channel, _Saving] = weakref.WeakKeyDictionary()
+_last: list[_Saving] = []  # not by channel: a save may outlive its process group
 
 
 def in_background(control: Channel, job: Callable[[Channel], None]) -> Future[None]:
     side = _side_channels.pop(control, None) or Channel(dist.group.WORLD)
     side.exchange("spmd.save", [])  # connects here, while the process group is sure to exist
     _side_channels[control] = side
-    future = _last[control] = _Saving()
+    future = _Saving()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
@@ -51,13 +51,15 @@ def in_background(control: Channel, job: Callable[[Channel], None]) -> Future[No
             future.set_result(None)
 
     threading.Thread(target=run, name="spmd.save", daemon=False).start()
+    _last.append(future)
     return future
 
 
-def finish_last(control: Channel) -> None:
+def finish_last() -> None:
     """Waits for the background save, if any, and raises a failure that nobody has looked at."""
-    if future := _last.get(control):
+    if _last:
+        future = _last[0]
         seen, error = future.seen, future.exception()
-        del _last[control]
+        _last.clear()
         if error and not seen:
             raise CheckpointError(f"The last background save failed: {error}") from error

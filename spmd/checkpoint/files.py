@@ -37,7 +37,7 @@ _BLOCK = 256 * _PAGE  # stays in the processor's cache between a read and its ch
 _STAGING = 16 << 20
 
 
-def _bytes(tensor: Tensor) -> np.ndarray:
+def raw(tensor: Tensor) -> np.ndarray:
     """The tensor's own memory if it is contiguous and on the CPU, else a copy."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
@@ -52,10 +52,6 @@ def _checksum(data: np.ndarray, crc: int = 0) -> int:
     if end:
         crc = zlib.crc32(data[:end].view("<u8").reshape(-1, _PAGE // 8).sum(1).data, crc)
     return zlib.crc32(data[end:].data, crc)
-
-
-def checksum(tensor: Tensor) -> int:
-    return _checksum(_bytes(tensor))
 
 
 @contextlib.contextmanager
@@ -89,7 +85,7 @@ def write(path: Path, tensors: dict[str, Tensor]) -> int:
     with durable(path) as file:
         file.seek(8 + len(encoded()))
         for name in names:
-            data, crc = _bytes(tensors[name]), 0
+            data, crc = raw(tensors[name]), 0
             for start in range(0, len(data), _BLOCK):
                 crc = _checksum(data[start : start + _BLOCK], crc)
                 file.write(data[start : start + _BLOCK].data)
@@ -185,11 +181,11 @@ class Stored(NamedTuple):
         start = self.start + rows.start * row_bytes
         same_bytes = into.dtype == self.dtype and into.shape[1:] == self.shape[1:]
         if same_bytes and into.is_cpu and into.is_contiguous() and not into.is_conj():
-            self.file.read_into(_bytes(into), start)
+            self.file.read_into(raw(into), start)
             return
         step = max(_STAGING // row_bytes, 1)
         for first in range(0, len(into), step):
             part = into[first : first + step]
             staged = torch.empty((len(part), *self.shape[1:]), dtype=self.dtype, device="cpu")
-            self.file.read_into(_bytes(staged), start + first * row_bytes)
+            self.file.read_into(raw(staged), start + first * row_bytes)
             part.copy_(staged[(slice(None), *inner)])

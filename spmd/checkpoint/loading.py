@@ -75,6 +75,7 @@ class _Loader:
         self.tries: list[Callable[[contextlib.ExitStack], None]] = []
         self.fills: list[Callable[[], None]] = []
         self.notes: list[str] = []
+        self._unfilled: set[int] = set()  # optimizer state that gets its values in place, later
 
     def _read(self, key: str, layout: Layout | None = None, device: Any = "cpu") -> Tensor:
         source = self._saved.tensors[key]
@@ -193,6 +194,7 @@ class _Loader:
             fits = old is not None and (old.shape, old.dtype) == (source.shape, dtype)
             if old is not None and fits and not old.is_meta:
                 self.fills.append(lambda: overwrite(old, source))
+                self._unfilled.add(id(old))
                 return old
             if full and waiting:
                 value = torch.empty(source.shape, dtype=dtype, device="meta")
@@ -213,6 +215,8 @@ class _Loader:
             )
         packed = self.decode(saved["rest"])
         holders: list[Tensor] = []
+        # An optimizer's own loading code may copy or read the state, so it needs the real values.
+        in_place = type(optimizer).load_state_dict is Optimizer.load_state_dict
         for number, (group, live) in enumerate(
             zip(saved["groups"], optimizer.param_groups, strict=True)
         ):
@@ -222,8 +226,9 @@ class _Loader:
             fused = bool(options.get("fused") or options.get("capturable"))
             for holder, entry in zip(live["params"], entries, strict=True):
                 if entry["state"] is not None:
+                    old = optimizer.state.get(holder) if in_place else None
                     packed["state"][len(holders)] = self._parameter_state(
-                        current(holder), entry, optimizer.state.get(holder), fused
+                        current(holder), entry, old, fused
                     )
                 holders.append(holder)
             packed["param_groups"].append(options | {"params": list(range(first, len(holders)))})
@@ -237,7 +242,9 @@ class _Loader:
                 ours, theirs = packed["state"].get(index), optimizer.state.get(holder)
                 for key, value in ours.items() if isinstance(ours, dict) else ():
                     cast = theirs.get(key) if theirs else None
-                    if isinstance(cast, Tensor) and (cast.is_meta or cast.dtype != value.dtype):
+                    if not (isinstance(cast, Tensor) and isinstance(value, Tensor)):
+                        continue
+                    if cast.is_meta or cast.dtype != value.dtype or id(value) in self._unfilled:
                         theirs[key] = value  # type: ignore[index]
 
         self.tries.append(attempt)
@@ -261,6 +268,11 @@ class _Loader:
             check_shape(name, given, value.shape, self._saved.path)
         if tensors and given.shape == value.shape:
             self.fills.append(lambda: given.detach().copy_(value))
+        elif tensors and given.numel():
+            self.notes.append(
+                f"{name} has shape {list(given.shape)}, but {list(value.shape)} in "
+                f"{self._saved.path}, so it was not filled: use the one that load returns."
+            )
         return value
 
 
@@ -280,7 +292,7 @@ def load(
     control = arrive(_ACTIVITY, timeout)
     with contextlib.ExitStack() as undo:
         with control.together(_ACTIVITY):
-            finish_last(control)
+            finish_last()
             saved = Checkpoint(checked_arguments(control, _ACTIVITY, path, objects))
             require_same(control, _ACTIVITY, "checkpoint", saved.data)
             for name, value in objects.items():

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
-import zlib
+from collections import ChainMap
 from collections.abc import Mapping
 from concurrent.futures import Future
 from pathlib import Path
@@ -68,18 +69,24 @@ class _Snapshot:
     def _per_rank(self, name: str, value: Any) -> list[Any]:
         """One state if all ranks agree, else one for each."""
         own: dict[str, Tensor] = {}
-        prefix = f"rank {self._control.rank}/"
+        digest = hashlib.sha256()
 
         def store(path: str, tensor: Tensor) -> str:
             if layout_of(current(tensor)) or tensor.is_meta:
                 return self._share(path, tensor)
-            own[key := self._key(prefix + path, tensor, self._own | own)] = tensor
+            path = f"rank {self._control.rank}/{path}"
+            own[key := self._key(path, tensor, ChainMap(own, self._own))] = tensor
             return key
 
+        def absorb(path: str, tensor: Tensor) -> str:
+            if not (layout_of(current(tensor)) or tensor.is_meta):
+                digest.update(files.raw(tensor).data)
+            return f"{tensor.dtype}{list(tensor.shape)}"
+
         state = values.encode(value, name, store)
-        sums = [(str(t.dtype), t.shape, files.checksum(t)) for t in own.values()]
-        digest = zlib.crc32(json.dumps([state, sums]).replace(prefix, "").encode())
-        same = len({row[0] for row in self._control.exchange(_ACTIVITY, [digest])}) == 1
+        if self._control.size > 1:
+            digest.update(json.dumps(values.encode(value, name, absorb)).encode())
+        same = len(set(self._control.gather(_ACTIVITY, digest.hexdigest()))) == 1
         if same and self._control.rank:
             state, own = None, {}
         self._own |= own
@@ -200,7 +207,7 @@ def save(
     """
     control = arrive(_ACTIVITY, timeout)
     with control.together(_ACTIVITY):
-        finish_last(control)
+        finish_last()
         target = checked_arguments(control, _ACTIVITY, path, objects)
         snapshot = _Snapshot(control, objects)
         chunks, contents = snapshot.share(), snapshot.contents

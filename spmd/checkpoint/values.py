@@ -18,6 +18,7 @@ from torch import Tensor
 
 _COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict, "dict": dict}
+_FACTORIES = {each.__name__: each for each in (int, float, list, set, dict)}
 
 
 def encode(value: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
@@ -37,6 +38,10 @@ def encode(value: Any, path: str, store: Callable[[str, Tensor], str]) -> Any:
         return {"tensor": store(path, value)}
     if isinstance(value, list):
         return each(value)
+    if isinstance(value, collections.defaultdict):
+        for name, factory in _FACTORIES.items():
+            if value.default_factory is factory:
+                return {"defaultdict": [name, encode(dict(value), path, store)]}
     if isinstance(value, Mapping):
         kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
         pairs = value.items()
@@ -79,6 +84,9 @@ def decode(data: Any, fetch: Callable[[str], Any]) -> Any:
         "float": float,
         "complex": complex,
         "deque": lambda body: collections.deque(*decode(body, fetch)),
+        "defaultdict": lambda body: collections.defaultdict(
+            _FACTORIES[body[0]], decode(body[1], fetch)
+        ),
         "bytes": base64.b64decode,
         "path": Path,
         "device": torch.device,

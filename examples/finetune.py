@@ -136,6 +136,14 @@ def sample(model, tokenizer, prompt: Tensor) -> str:
     return tokenizer.decode(tokens[0])
 
 
+def starting_point(args: argparse.Namespace) -> Path | None:
+    """A restarted job goes on from its own checkpoint, if it got as far as saving one."""
+    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
+    if args.save and (args.save / "checkpoint.json").exists():
+        return args.save if restarted else args.resume
+    return None if args.resume == args.save else args.resume
+
+
 def say(text: str) -> None:
     if os.environ.get("RANK", "0") == "0":
         print(text, flush=True)
@@ -190,8 +198,7 @@ def main() -> None:
     step = spmd.compile(parallel_mode=mode, backend=args.backend)(train_step)
 
     objects = {"model": model, "opt": opt, "schedule": schedule}
-    restarted = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)) > 0
-    checkpoint = args.save if restarted and args.save and args.save.exists() else args.resume
+    checkpoint = starting_point(args)
     done = spmd.load(checkpoint, objects)["done"] if checkpoint else 0
     if checkpoint:
         say(f"Resumed from {checkpoint} after step {done}")

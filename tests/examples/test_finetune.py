@@ -8,6 +8,7 @@ import tokenizers
 import torch
 import transformers
 
+import spmd
 from examples import finetune
 
 TEXT = "The café's “open”.\nCome in.\n"
@@ -101,3 +102,16 @@ def test_unusable_text_is_refused_with_the_fix(options, tmp_path, content, messa
     args = finetune.make_parser().parse_args(map(str, [*options, "--text", tmp_path / "text"]))
     with pytest.raises(SystemExit, match=message):
         finetune.load_rows(args, transformers.AutoTokenizer.from_pretrained(args.model))
+
+
+def test_a_restart_before_the_first_save_starts_afresh(tmp_path, monkeypatch):
+    def start(*more):
+        arguments = ["--save", str(tmp_path), *more]
+        return finetune.starting_point(finetune.make_parser().parse_args(arguments))
+
+    monkeypatch.setenv("TORCHELASTIC_RESTART_COUNT", "1")
+    assert start() is None
+    assert start("--resume", str(tmp_path)) is None
+    assert start("--resume", "earlier") == Path("earlier")
+    spmd.save(tmp_path, {})
+    assert start("--resume", "earlier") == tmp_path

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -29,9 +28,9 @@ from spmd.partition.placement import (
     with_placement,
 )
 from spmd.partition.plan import Plan, Step, is_item
+from spmd.partition.rows import rows_in
 from spmd.partition.rule import Choice
 from spmd.partition.rules import builder_for, takes_shape_only
-from spmd.partition.rules.shapes import dims_of
 
 aten = torch.ops.aten
 _LATENCY = 1024  # what starting a collective costs, in elements sent
@@ -135,9 +134,12 @@ class _Propagation:
         if call.op in (ir.read_grad, ir.sync_buffer) or ir.is_write(call.node):
             return
         for axis in range(len(placements)):
-            for i in step.read if placements[axis] is REPLICATE else ():
-                shard = self._current(call.operands[i])[axis]
-                rows = _rows_in(step, i, shard, output) if isinstance(shard, Shard) else None
+            if placements[axis] is not REPLICATE:
+                continue
+            has = {i: self._current(call.operands[i])[axis] for i in step.read}
+            batches = {i: p for i, p in has.items() if isinstance(p, Shard) and p.of_batch}
+            for i in batches:
+                rows = rows_in(step, output, batches, i)
                 split = placements if rows is None else with_placement(placements, axis, rows)
                 if rows and consistent(call.output_shapes[output], split, self._layout.axes):
                     placements = self._preferred[value] = split
@@ -247,7 +249,11 @@ class _Propagation:
             if costs[-1][0] == 0:
                 return choice
         whole = Choice([REPLICATE] * len(step.wanted), [REPLICATE] * len(step.produced))
-        return min([*costs, (self._cost(step, axis, has, whole), len(costs), whole)])[2]
+        costs.append((self._cost(step, axis, has, whole), len(costs), whole))
+        if origin(step.call.node).phase == "backward":
+            return min(costs)[2]
+        # The user may see this result, and which rows a rank gets must not depend on the costs.
+        return min(costs, key=lambda each: (_dim_of_rows(each[2]), *each[:2]))[2]
 
     def _choices(
         self, step: Step, axis: int, has: dict[int, Any], seeds: dict[int, Shard]
@@ -288,21 +294,10 @@ def _of_batch(placement: Placement) -> bool:
     return isinstance(placement, Shard) and placement.of_batch
 
 
-def _rows_in(step: Step, operand: int, shard: Shard, output: int) -> Shard | None:
-    """The split of the output's dimension that stands for the operand's rows, judged by length."""
-    call, source = step.call, step.call.input_shapes[operand]
-    is_reduced = "keepdim" in call.arguments and shard.dim in dims_of(call.get("dim"), len(source))
-    if not shard.of_batch or is_reduced or source[shard.dim] == 1:
-        return None
-    factors = None if step.rule is None else step.rule.outputs[output]
-    dims = [
-        dim
-        for dim, size in enumerate(call.output_shapes[output])
-        if size == source[shard.dim] and (not factors or factors[dim] is None)
-    ]
-    if shard.dim in dims:
-        return shard
-    return replace(shard, dim=dims[0]) if len(dims) == 1 else None
+def _dim_of_rows(choice: Choice) -> float:
+    """The first dimension of an output that stays split by rows. Infinite if there is none."""
+    rows = [p.dim for p in choice.outputs if isinstance(p, Shard) and p.of_batch]
+    return min(rows, default=math.inf)
 
 
 def _narrows(call: Call) -> bool:

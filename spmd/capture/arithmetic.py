@@ -47,7 +47,7 @@ _PROMOTING = {"where", "clamp", "clip", "clamp_min", "clamp_max", "remainder", "
 _STORING = {"fill", "masked_fill", "copy", "setitem"}
 _FACTORIES = {"tensor", "as_tensor", "scalar_tensor", "new_tensor", "full", "full_like", "new_full"}
 
-_ON_TENSORS: dict[Any, Callable[..., Any]] = {
+_ON_TENSORS: dict[Any, Any] = {
     max: lambda *xs: torch.stack(xs).amax(),
     min: lambda *xs: torch.stack(xs).amin(),
     float: lambda x: x.double(),

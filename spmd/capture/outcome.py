@@ -55,7 +55,7 @@ class Outcome:
 
 def _filled(template: Any, memo: dict[int, Any]) -> Any:
     """A deep copy. `copy.deepcopy` would trust objects that answer to any name, such as mocks."""
-    kind = type(template)
+    kind: Any = type(template)
     if kind in _ATOMS or kind is bytes:
         return template
     if id(template) in memo:
@@ -77,7 +77,8 @@ def _filled(template: Any, memo: dict[int, Any]) -> Any:
         if isinstance(parts, str):  # a singleton
             return template
     memo[id(parts)] = parts  # keeps its temporary objects, and so their ids
-    make, args, state, items, entries = (*parts, None, None, None)[:5]
+    make, args, *rest = parts
+    state, items, entries = (*rest, None, None, None)[:3]
     new = memo[id(template)] = make(*_filled(args, memo))
     if state is not None and hasattr(kind, "__setstate__"):
         new.__setstate__(_filled(state, memo))

@@ -241,7 +241,7 @@ class _Propagation:
     def _cheapest(
         self, step: Step, axis: int, has: dict[int, Any], seeds: dict[int, Shard]
     ) -> Choice:
-        costs = []
+        costs: list[Any] = []
         for choice in self._choices(step, axis, has, seeds):
             if not fits(step, self._layout, axis, choice):
                 continue

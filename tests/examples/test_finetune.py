@@ -1,7 +1,10 @@
+import contextlib
+import io
 import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -83,6 +86,24 @@ def test_it_learns_under_torchrun_through_a_crash_and_resumes_in_one_process(opt
     second = run("-m", "examples.finetune", *options, "--steps=9", "--resume", saved)
     assert held_out(second, "before") == pytest.approx(loss, abs=1e-4)
     assert re.findall(r"step +(\d+)/9", second) == ["9"]
+
+
+def _run_main(arguments):
+    with (
+        mock.patch("sys.argv", ["finetune", *map(str, arguments)]),
+        mock.patch("torch.distributed.destroy_process_group"),  # it is the pool's
+        contextlib.redirect_stdout(io.StringIO()) as output,
+    ):
+        finetune.main()
+    return output.getvalue()
+
+
+def test_every_mode_trains_to_the_same_loss(ranks, options):
+    common = [*options, "--backend=eager", "--no-dropout", "--steps=3"]
+    outputs = [ranks(2).run(_run_main, [*common, "--mode", mode])[0] for mode in finetune.MODES]
+    losses = [held_out(output, "after") for output in outputs]
+    assert losses[0] < held_out(outputs[0], "before")
+    assert losses == pytest.approx([losses[0]] * len(losses), abs=2e-4)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

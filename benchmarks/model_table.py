@@ -22,10 +22,9 @@ MODES = {
 }
 
 
-def _trained(model: Any, step: Any, batches: list[Any]) -> None:
+def _train(model: Any, step: Any, batches: list[Any]) -> dict[str, torch.Tensor]:
     opt = torch.optim.SGD(model.parameters(), lr=0.1)
-    for batch in batches:
-        step(model, opt, batch)
+    return {f"loss {i}": step(model, opt, batch).detach() for i, batch in enumerate(batches)}
 
 
 def _plain(name: str, is_joined: bool, batches: list[list[Any]]) -> dict[str, torch.Tensor]:
@@ -33,25 +32,35 @@ def _plain(name: str, is_joined: bool, batches: list[list[Any]]) -> dict[str, to
     model = zoo.build(name)
     if is_joined:
         whole = [{key: torch.cat([b[key] for b in step]) for key in step[0]} for step in batches]
-        _trained(model, zoo.train_step, whole)
-    else:
-        ddp = torch.nn.parallel.DistributedDataParallel(model)
-        _trained(ddp, zoo.train_step, [step[dist.get_rank()] for step in batches])
-    return model.state_dict()
+        return _train(model, zoo.train_step, whole) | model.state_dict()
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    losses = _train(ddp, zoo.train_step, [step[dist.get_rank()] for step in batches])
+    for buffer in model.buffers():  # rank 0's are the ones that are saved
+        dist.broadcast(buffer, 0)
+    return losses | model.state_dict()
 
 
-def cell(name: str, mode: spmd.ParallelMode) -> str:
+def difference(name: str, mode_name: str) -> float:
+    """The most that a loss, parameter or buffer differs from the plain step's, on any rank."""
+    mode = MODES[mode_name]()
     ranks = range(mode.data_size)
     batches = [[zoo.batch(name, 10 * step + rank) for rank in ranks] for step in range(STEPS)]
     model = zoo.build(name)
     step = spmd.compile(parallel_mode=mode, backend="eager")(zoo.train_step)
+    actual = _train(model, step, [each[mode.data_rank] for each in batches])
+    actual |= spmd.full_state_dict(model)
+    expected = _plain(name, mode_name == "default", batches)
+    gaps = [(actual[key] - value).abs().max().double() for key, value in expected.items()]
+    largest = torch.stack(gaps).max().nan_to_num(torch.inf)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.item()
+
+
+def _cell(name: str, mode_name: str) -> str:
     try:
-        _trained(model, step, [each[mode.data_rank] for each in batches])
+        return f"{difference(name, mode_name):.0e}"
     except spmd.SpmdError as error:
         return type(error).__name__
-    actual = spmd.full_state_dict(model)
-    expected = _plain(name, isinstance(mode, spmd.DTensorExpandMode), batches)
-    return f"{max((actual[key] - value).abs().max().item() for key, value in expected.items()):.0e}"
 
 
 def main() -> None:
@@ -67,7 +76,7 @@ def main() -> None:
     show("Model", *MODES)
     show(*["---"] * (1 + len(MODES)))
     for name in names:
-        show(name, *(cell(name, mode()) for mode in MODES.values()))
+        show(name, *(_cell(name, mode) for mode in MODES))
     dist.destroy_process_group()
 
 

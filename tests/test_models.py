@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from benchmarks import zoo
+from benchmarks import model_table, zoo
 from tests.oracle import MODES, Counting, check
 
 
@@ -17,16 +17,16 @@ def matches_the_plain_step(name, mode, length=lambda call, rank: 7, calls=3, **o
     check(zoo.train_step, build, batch, mode=MODES[mode](), calls=calls, tol=tol, **options)
 
 
-def _compiles_once(name, mode):
-    backend = Counting()
-    matches_the_plain_step(name, mode, backend=backend)
-    assert backend.count == 1
-
-
-@pytest.mark.parametrize("mode", ["replicate", "fully_shard", "default"])
+@pytest.mark.parametrize("mode", model_table.MODES)
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_unmodified_model_matches_the_plain_step(ranks, name, mode):
-    ranks(2).run(_compiles_once, name, mode)
+    assert max(ranks(2).run(model_table.difference, name, mode)) <= zoo.ZOO[name].tolerance
+
+
+def test_a_config_that_the_first_call_fills_in_costs_no_second_compile():
+    backend = Counting()
+    matches_the_plain_step("ViT", "replicate", backend=backend)
+    assert backend.count == 1
 
 
 def _many_lengths(name, mode, calls):

@@ -133,7 +133,7 @@ def test_parameters_are_cast_before_they_are_gathered_and_reduced_in_reduce_dtyp
         batch = lambda call, rank: (randn(rank, 4, 6).float(),)  # noqa: E731
         check(step, lambda: (mlp().float(),), batch, mode=mode, calls=1, tol=1e-6)
         gathers = [val.dtype for op, val in mode.graphs[0] if "all_gather" in str(op)]
-        assert gathers == [torch.bfloat16] * 4 + [torch.float32] * 4  # the last are the results
+        assert gathers == [torch.bfloat16] * 3  # no gradient depends on the last bias
         mode = watched(spmd.DataParallel("replicate", reduce_dtype=torch.float32))
         check(step, lambda: (mlp().bfloat16(),), batch, mode=mode, calls=1, tol=1e-2)
         assert dtypes(mode, "all_reduce") == {torch.float32}

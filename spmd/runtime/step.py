@@ -73,6 +73,10 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
+def _sizes(batches: list[Batch]) -> list[int]:
+    return [size for batch in batches for size in batch.sizes]
+
+
 def positional_names(fn: Callable[..., Any]) -> list[str]:
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     return [p.name for p in inspect.signature(fn).parameters.values() if p.kind in kinds]
@@ -130,7 +134,7 @@ class Step:
         self, arguments: dict[str, Any], positional: int, batches: list[Batch], ragged: Any = ()
     ) -> _Match | None:
         ambient = _ambient(positional)
-        sizes = [size for batch in batches for size in batch.sizes]
+        sizes = _sizes(batches)
         for entry in self._entries:
             program, reason = entry.program, "grad mode, autocast or another torch setting changed"
             if program.ambient == ambient:
@@ -175,7 +179,7 @@ class Step:
         entry.program.bind()
         shapes = even_shapes = 0
         if is_joined:
-            sizes = [size for batch in batches for size in batch.sizes]
+            sizes = _sizes(batches)
             shapes, ragged = digest(sizes), self._batches.ragged
             if ragged and not entry.ragged_problem(batches, ragged):
                 pairs = zip(sizes, positions(batches), strict=True)
@@ -207,7 +211,11 @@ class Step:
             unsynced = control.gather(name, entry.program.state.unsynced())
         entry.program.state.adopt({index for indices in unsynced for index in indices})
         with control.together(name):
-            self._match(entry, arguments, batches)
+            if entry.program.captured.match(arguments, _sizes(batches)) is None:
+                # Sharding adds hooks, which shows in tables that the user's own hooks read.
+                self._reason = "its state was laid out"
+                entry = self._trace(Call(self._fn, arguments, positional, batches), ragged)
+                self._match(entry, arguments, batches)
             if entry.program.executable is None:
                 self._finish(entry.program)
                 self._entries = [entry, *self._entries[: MAX_PROGRAMS - 1]]
@@ -219,7 +227,7 @@ class Step:
 
     def _match(self, entry: _Entry, arguments: dict[str, Any], batches: list[Batch]) -> list[Any]:
         captured = entry.program.captured
-        values = captured.match(arguments, [size for batch in batches for size in batch.sizes])
+        values = captured.match(arguments, _sizes(batches))
         if values is None:
             raise SpmdError(
                 f"While {self._name} was being compiled, {captured.reason}.\n"

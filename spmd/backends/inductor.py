@@ -56,8 +56,13 @@ class Inductor:
     def compile_kernel(self, gm: fx.GraphModule) -> Callable[..., Sequence[Tensor]]:
         """Compiles a graph whole, for disjoint contiguous inputs that the caller vouches for."""
         inputs = [node.meta["val"] for node in gm.graph.find_nodes(op="placeholder", sort=True)]
-        kernel = self._is_available() and _compile(gm, inputs, "a flat kernel", checked=False)
-        return (lambda *tensors: kernel([*tensors])) if kernel else gm.forward
+        # From torch 2.14, generated code takes a symbolic length only from an input of its own.
+        graph = copy.deepcopy(gm.graph)
+        with graph.inserting_before(next(iter(graph.nodes))):
+            graph.placeholder("length")
+        sized, inputs = fx.GraphModule(gm, graph), [inputs[0].shape[0], *inputs]
+        kernel = self._is_available() and _compile(sized, inputs, "a flat kernel", checked=False)
+        return (lambda *tensors: kernel([tensors[0].numel(), *tensors])) if kernel else gm.forward
 
     def _is_available(self) -> bool:
         if self._has_compiler is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -177,6 +178,9 @@ class Builder:
         options = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory")}
         if not inputs or not all(_is_plain(v) and type(v) is not Known for v in options.values()):
             return None
+        if _is_counting(op, args, options):
+            total = self._tape.apply(operator.add, inputs[0].number, args[1])
+            return self.known(total, inputs[0].dtype, inputs[0].device)
         slots = tuple(Known(None, a.dtype, CPU) if isinstance(a, Known) else a for a in args)
         fn = _OnHost(op, slots, tuple(options.items()), repr((slots, options)))
         number = self._tape.apply(fn, *(arg.number for arg in inputs))
@@ -193,6 +197,8 @@ class Builder:
 def _rounder(dtype: torch.dtype) -> Callable[[Any], Any]:
     if dtype == torch.float64:
         return float
+    if dtype == torch.float32:  # these run on each call, where a torch op would cost far more
+        return lambda number: ctypes.c_float(number).value
 
     def rounded(number: Any) -> Any:
         with tracing.no_modes():
@@ -204,6 +210,12 @@ def _rounder(dtype: torch.dtype) -> Callable[[Any], Any]:
 @functools.lru_cache(maxsize=256)
 def _result_dtype(fn: _OnHost, count: int) -> torch.dtype:
     return fn.run(*[1] * count)[1]
+
+
+def _is_counting(op: Any, args: Sequence[Any], options: dict[str, Any]) -> bool:
+    """Whether it is `step + 1`, which Python rounds just as torch does."""
+    is_increment = op is aten.add.Tensor and type(args[1]) is int and args[1] == 1 and not options
+    return is_increment and args[0].dtype in (torch.float32, torch.float64)
 
 
 def _foldable(op: Any) -> bool:

@@ -1,6 +1,6 @@
 """A compiler for distributed PyTorch training."""
 
-from spmd import fx
+from spmd import fx, passes
 from spmd.api import COMPILED_OBJECT_KEY, compile
 from spmd.checkpoint import full_state_dict, load, load_pretrained, save
 from spmd.errors import CheckpointError, PartitionError, RankError, SpmdError, TraceError
@@ -26,6 +26,7 @@ __all__ = [
     "load",
     "load_pretrained",
     "override_placements",
+    "passes",
     "register_rule",
     "save",
 ]

@@ -62,6 +62,16 @@ class Unit:
         return results
 
 
+@dataclass(frozen=True)
+class UnitCall:
+    """One use of a unit: the nodes that it stands for, those that it takes and those it gives."""
+
+    unit: Unit
+    segment: Segment
+    sources: list[fx.Node]
+    results: list[fx.Node]
+
+
 def _restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
     dims = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if all(has == wants or size == 1 for size, has, wants in dims):
@@ -155,13 +165,15 @@ def _symbols_used(segment: Segment, nodes: Nodes) -> set[sympy.Symbol]:
     return {symbol for node in segment for symbol in used_by(node)}
 
 
-def _call(segment: Segment, outer: _Copier, nodes: Nodes, units: dict[str, Unit]) -> bool:
+def _call(
+    segment: Segment, outer: _Copier, nodes: Nodes, units: dict[str, Unit]
+) -> UnitCall | None:
     """Adds a call of the segment to the outer graph, if it can be compiled to some effect."""
     members = set(segment)
     reads = (source for node in segment for source in nodes.reads(node))
     tensors = [source for source in dict.fromkeys(reads) if source not in members]
     if not _is_worth_compiling(segment) or any(_is_broadcast(n.meta["val"]) for n in tensors):
-        return False
+        return None
     used = _symbols_used(segment, nodes).union(*(symbols(node.meta["val"]) for node in tensors))
     sources = tensors + [nodes.symbols[symbol] for symbol in sorted(used, key=str)]
     results = [node for node in segment if not is_write(node) and _leaves(node, members, nodes)]
@@ -188,7 +200,7 @@ def _call(segment: Segment, outer: _Copier, nodes: Nodes, units: dict[str, Unit]
     call = outer.graph.call_function(_runner(units[key]), (box, strides))
     for position, node in enumerate(results):
         outer.values[node] = outer.graph.call_function(operator.getitem, (call, position))
-    return True
+    return UnitCall(units[key], segment, sources, results)
 
 
 def _runner(unit: Unit) -> Callable[..., Sequence[Any]]:
@@ -199,7 +211,11 @@ def _runner(unit: Unit) -> Callable[..., Sequence[Any]]:
 
 
 def split(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[Unit]]:
-    """A module that computes what `gm` does, and the units that it calls, not yet compiled."""
+    """A module that computes what `gm` does, and the units that it calls, not yet compiled.
+
+    `gm.meta["parts"]` gets the nodes and `UnitCall`s in the order that they run.
+    """
+    parts = gm.meta["parts"] = list[fx.Node | UnitCall]()
     nodes = Nodes(gm.graph)
     outer = _Copier(fx.Graph(), nodes)
     units: dict[str, Unit] = {}
@@ -210,7 +226,11 @@ def split(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[Unit]]:
     for part in cut(gm.graph, nodes):
         if isinstance(part, fx.Node):
             outer.copy(part)
-        elif not _call(part, outer, nodes, units):
+            parts.append(part)
+        elif call := _call(part, outer, nodes, units):
+            parts.append(call)
+        else:
+            parts += part
             for node in part:
                 outer.copy(node)
     return fx.GraphModule(gm, outer.graph), list(units.values())

@@ -46,6 +46,7 @@ class Sweep:
 
     def __init__(self, kernel: Kernel, chains: Sequence[Chain]) -> None:
         self.kernel = kernel
+        self.allocate: Callable[..., Tensor] = torch.empty  # makes the new tensors
         self.columns = len(chains[0].vectors)
         vectors = [vector for chain in chains for vector in chain.vectors]
         given = [vector for vector in vectors if isinstance(vector, Operand)]
@@ -75,7 +76,7 @@ class Sweep:
         self, given: Sequence[Tensor], scalars: Sequence[Tensor]
     ) -> tuple[list[Tensor], list[Sequence[Tensor]]]:
         """The new tensors, and what the kernel returned for each run."""
-        new = [torch.empty(shape, dtype=dtype, device=at) for shape, dtype, at in self._new]
+        new = [self.allocate(shape, dtype=dtype, device=at) for shape, dtype, at in self._new]
         tensors = [*given, *new]
         for index in self._loose:
             tensors[index] = tensors[index].contiguous()

@@ -82,6 +82,12 @@ def check_dtensors(gm: fx.GraphModule, mesh: DeviceMesh) -> None:
         checked.add(id(other))
 
 
+def groups_along(mesh: DeviceMesh, dims: Sequence[int]) -> list[list[int]]:
+    """All ranks, in groups whose coordinates differ only along `dims`."""
+    others = [d for d in range(mesh.ndim) if d not in dims]
+    return mesh.mesh.permute(*others, *dims).reshape(-1, math.prod(map(mesh.size, dims))).tolist()
+
+
 def ranks_along(mesh: DeviceMesh, dims: Sequence[int]) -> list[int]:
     """The ranks whose coordinates differ from this rank's only along `dims`, in mesh order."""
     index = tuple(slice(None) if d in dims else mesh.get_local_rank(d) for d in range(mesh.ndim))

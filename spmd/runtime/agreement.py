@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
+import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +26,13 @@ _JOINED = (
     "In this mode the ranks act as one device, so only their batches may differ. Pass what "
     "differs as a batch tensor, or use spmd.DataParallel."
 )
+_GROUPED = (
+    "The ranks of a tensor or pipeline group act as one device, so they must pass the same batch "
+    "and values. Choose the batch by the mode's data_rank and data_size, not by the process's rank."
+)
+# A group's batches are compared by value in a program's first calls, and always where it is cheap.
+_CHECKED_CALLS = 4
+_CHEAP_BYTES = 256 * 1024
 
 
 def digest(value: Any) -> int:
@@ -33,7 +42,7 @@ def digest(value: Any) -> int:
 
 def _content(tensor: Tensor) -> int:
     flat = tensor.detach().cpu().contiguous().view(-1)
-    return digest(flat.view(torch.uint8).numpy().tobytes()) if flat.numel() else 0
+    return zlib.crc32(flat.view(torch.uint8).numpy().data) if flat.numel() else 0
 
 
 class Facts:
@@ -45,9 +54,10 @@ class Facts:
         sources = program.captured.graph.sources
         used = [(i, sources[i.name]) for i in program.inputs.values() if i.name in program.used]
         self._scalars: list[Expr] = [s for i, s in used if i.role is Role.SCALAR]  # type: ignore[misc]
-        given = [
-            (i, s) for i, s in used if i.role in (Role.TENSOR, Role.ARGUMENT) and self._is_joined
-        ]
+        self._groups = program.batch_groups
+        self._batches: list[Any] = [s for i, s in used if i.role is Role.BATCH]
+        acts_as_one = self._is_joined or bool(self._groups)
+        given = [(i, s) for i, s in used if i.role in (Role.TENSOR, Role.ARGUMENT) and acts_as_one]
         self._tensors = [(s, i.name) for i, s in given if isinstance(s, TensorRead)]
         self._constants = [
             f"a tensor made from Python data, with checksum {_content(source):x}"
@@ -61,7 +71,32 @@ class Facts:
         """Equal on all ranks only if `check_models` and `check_programs` would pass."""
         if self._fixed is None:
             self._fixed = digest([self._program.kinds, self._collectives(), self._literals()])
-        return digest([self._fixed, self._settings(values), self._given(values, thorough=False)])
+        given = self._given(values, thorough=False) if self._is_joined else []
+        return digest([self._fixed, self._settings(values), given])
+
+    def group_fingerprint(self, values: list[Any]) -> int:
+        """What the ranks that must pass one batch have in common."""
+        if not self._groups:
+            return 0
+        return digest([self._batch(), self._given(values, thorough=False), self._baked])
+
+    def groups_agree(self, fingerprints: list[int]) -> bool:
+        return all(len({fingerprints[rank] for rank in group}) == 1 for group in self._groups)
+
+    @functools.cached_property
+    def _baked(self) -> int:
+        return digest(self._program.literals + self._constants)
+
+    def _batch(self) -> list[str]:
+        lines = []
+        for read in self._batches:
+            tensor = read.value
+            line = f"{read.path} of {tensor.dtype}{list(tensor.shape)}"
+            is_cheap = tensor.is_cpu and tensor.nbytes <= _CHEAP_BYTES
+            if is_cheap or self._program.calls < _CHECKED_CALLS:
+                line += f" with checksum {_content(tensor):x}"
+            lines.append(line)
+        return lines
 
     def _collectives(self) -> list[str]:
         assert self._program.executable is not None
@@ -75,8 +110,6 @@ class Facts:
         return [f"{captured.leaves[e][0].path} = {values[e.index]}" for e in captured.shared]
 
     def _given(self, values: list[Any], thorough: bool) -> list[str]:
-        if not self._is_joined:
-            return []
         found = [f"the number {values[expr.index]}" for expr in self._scalars]
         for read, name in self._tensors:
             tensor = read.value
@@ -99,6 +132,15 @@ class Facts:
             lambda ranks: f"{step} is given another model on {ranks} than",
             "Build the same model on every rank.",
         )
+        if self._groups:
+            _compare(
+                channel,
+                step,
+                self._batch(),
+                lambda ranks: f"{step} is given another batch on {ranks} than",
+                _GROUPED,
+                self._groups,
+            )
 
     def check_programs(self, channel: Channel, step: str, values: list[Any]) -> None:
         _compare(
@@ -115,25 +157,37 @@ class Facts:
             lambda ranks: f"{step} would update with other settings on {ranks} than",
             "Step the scheduler, and load the optimizer's state, on every rank alike.",
         )
+        given = [*self._given(values, thorough=True), *self._program.literals, *self._constants]
         _compare(
             channel,
             step,
-            [*self._given(values, thorough=True), *self._literals()],
+            given if self._is_joined or self._groups else [],
             lambda ranks: f"{step} computes with other values on {ranks} than",
-            _JOINED,
+            _JOINED if self._is_joined else _GROUPED,
+            () if self._is_joined else self._groups,
         )
 
 
 def _compare(
-    channel: Channel, step: str, lines: list[str], headline: Callable[[str], str], fix: str
-) -> None:
-    """Raises on all ranks unless all have the same lines, blaming those outside the majority."""
+    channel: Channel,
+    step: str,
+    lines: list[str],
+    headline: Callable[[str], str],
+    fix: str,
+    groups: Sequence[Sequence[int]] = (),
+) -> list[int]:
+    """Raises on all ranks unless all have the same lines, blaming those outside the majority.
+
+    With `groups`, only the ranks of each must agree. Returns each rank's digest.
+    """
     digests = [row[0] for row in channel.exchange(step, [digest(lines)])]
-    usual = Counter(digests).most_common(1)[0][0]
-    odd = [rank for rank, each in enumerate(digests) if each != usual]
-    if not odd:
-        return
-    shown = (digests.index(usual), odd[0])
+    for group in groups or [range(channel.size)]:
+        usual = Counter(digests[rank] for rank in group).most_common(1)[0][0]
+        if odd := [rank for rank in group if digests[rank] != usual]:
+            break
+    else:
+        return digests
+    shown = (next(rank for rank in group if digests[rank] == usual), odd[0])
     gathered = channel.gather(step, lines if channel.rank in shown else None)
     pairs = itertools.zip_longest(*(gathered[rank] for rank in shown), fillvalue="nothing more")
     ours, theirs = next(pair for pair in pairs if pair[0] != pair[1])

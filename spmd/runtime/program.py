@@ -18,6 +18,7 @@ from spmd.capture.captured import Captured
 from spmd.capture.reads import Read, TensorRead, memory_format
 from spmd.capture.scalars import Expr
 from spmd.ir import Role
+from spmd.mesh import groups_along
 from spmd.modes import ParallelMode, Partitioned
 from spmd.override import Override
 from spmd.passes.dedup import dedup_collectives
@@ -53,7 +54,9 @@ class Program:
         self.ambient = ambient
         self.executable: Executable | transforms.Opaque | None = None
         self.compiled: Compiled | None = None
+        self.calls = 0
         self.joined = options.mode.joined_ranks
+        self.batch_groups = _batch_groups(options.mode)
         self._options = options
         gm, sources = captured.graph.gm, captured.graph.sources
         self.inputs = ir.inputs(gm.graph)
@@ -166,6 +169,7 @@ class Program:
     def run(self, values: list[Any], last: bool) -> Any:
         assert self.executable is not None
         captured, mode = self.captured, self._options.mode
+        self.calls += 1
         if isinstance(self.executable, transforms.Opaque):
             self.executable.last_iter = last
         for read in captured.dropped:
@@ -220,6 +224,15 @@ class Program:
                     return f"The step needs that size to be the constant {symbol}."
                 symbols.add(symbol)
         return self.partitioned.ragged_problem(symbols) if symbols else None
+
+
+def _batch_groups(mode: ParallelMode) -> list[list[int]]:
+    """The groups of ranks that must pass one batch: those of tensor and pipeline parallelism."""
+    mesh = mode.mesh
+    if mesh is None or mode.data_size == mesh.size():
+        return []
+    strategies = mode._strategies(mesh.ndim)
+    return groups_along(mesh, [d for d, each in enumerate(strategies) if each.batches == "same"])
 
 
 _TAKES_NUMBERS = {

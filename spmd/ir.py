@@ -11,13 +11,15 @@ stands for `view`) except `as_strided`. Its output is a flat list of tensors and
 | `"input"` | placeholders | An `Input`. Placeholders come in the order of `Role`. |
 | `"owner"` | `read_grad` | The name of the tensor whose gradient it is. |
 | `"results"` | the output | A `Result` for each value. |
+
+The module's own `meta["timeline"]` lists the `Event`s of the forward pass.
 """
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -68,6 +70,18 @@ class Origin:
     phase: Phase  # "update" is whatever runs without grad outside modules and the backward pass
     module: str = ""  # the innermost module, such as "model.layers.3.mlp"
     source: str = ""  # "train.py:41 in train_step:  loss = model(x)"
+    tick: int = field(default=0, compare=False)  # how many `Event`s came before it
+
+
+class Event(NamedTuple):
+    """A place in the forward pass at which a pipeline could be cut, or is marked to be."""
+
+    kind: Literal["enter", "exit", "split"]
+    module: str
+    depth: int  # how many module calls are under way around it
+
+
+SPLIT_POINTS = "_spmd_split_points"  # a module's attribute: the kinds of its events to split at
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:

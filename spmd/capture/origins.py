@@ -18,7 +18,7 @@ import torch
 
 from spmd._torch import tracing
 from spmd.errors import TraceError
-from spmd.ir import Origin, Phase
+from spmd.ir import Event, Origin, Phase
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -43,6 +43,7 @@ class Origins:
         step = inspect.unwrap(step)
         self.step_name: str = getattr(step, "__name__", type(step).__name__)
         self.modules: list[str] = []  # the module calls under way
+        self.timeline: list[Event] = []
         self.backward_depth = 0
         self.stopped: BaseException | None = None  # raised again if the step swallows it
         self._forward: dict[int, Origin] = {}
@@ -65,16 +66,24 @@ class Origins:
 
     def current(self) -> Origin:
         phase = self.phase
-        if phase == "backward" and not self.modules:
+        tick = len(self.timeline)
+        if phase == "backward":
             forward = self._forward.get(tracing.running_autograd_node() or 0)
-            if forward is not None:
-                self._latest_backward = Origin(phase, forward.module, forward.source)
+            if forward is not None and not self.modules:
+                self._latest_backward = Origin(phase, forward.module, forward.source, forward.tick)
+            tick = (forward or self._latest_backward).tick
+        if phase == "backward" and not self.modules:
             origin = self._latest_backward
         else:
             module = self.modules[-1] if self.modules else ""
-            origin = Origin(phase, module, self._line(traceback.walk_stack(sys._getframe())))
+            origin = Origin(phase, module, self._line(traceback.walk_stack(sys._getframe())), tick)
         self._forward.setdefault(tracing.next_autograd_node() - 1, origin)
         return origin
+
+    def note(self, kind: Any, module: str = "") -> None:
+        """Adds an event. A recomputation in the backward pass makes none."""
+        if not self.backward_depth:
+            self.timeline.append(Event(kind, module, len(self.modules)))
 
     def _line(self, frames: Iterable[tuple[FrameType, int]]) -> str:
         """The innermost of the frames that is the user's."""

@@ -34,6 +34,8 @@ _order = itertools.count()
 
 def is_ours(value: Any) -> bool:
     """Hooks and marks that spmd puts on the user's objects are no part of the step."""
+    if isinstance(value, torch.nn.Module):  # such as a PipeSequential
+        return False
     module = getattr(value if callable(value) else type(value), "__module__", None)
     return isinstance(module, str) and module.partition(".")[0] == "spmd"
 

@@ -49,6 +49,7 @@ class Recorder(tracing.DispatchMode):
         self.builder = builder
         self.constants: dict[fx.Node, torch.Tensor] = {}
         self.effects: list[fx.Node] = []  # ops that run even if nothing reads their result
+        self.differentiable = False  # whether to record where gradients stop
         self._origins = origins
         self._draws = draws
         self._stray = stray  # gives the fake for a real tensor
@@ -56,6 +57,9 @@ class Recorder(tracing.DispatchMode):
 
     def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._views
+
+    def note_split(self) -> None:
+        self._origins.note("split")
 
     def view(self, tensor: torch.Tensor) -> View:
         if tensor not in self:

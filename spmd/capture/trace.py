@@ -58,6 +58,7 @@ class Setting:
     lessons: Lessons
     overrides: Sequence[Override]
     device: torch.device  # where tensors that are still on the meta device will be
+    differentiable: bool = False  # autograd will run over the graph, so it keeps every `detach`
 
 
 def capture(call: Call, symbols: list[Hashable], setting: Setting) -> Captured:
@@ -77,6 +78,13 @@ def is_tracing() -> bool:
     return any(isinstance(mode, Recorder) for mode in tracing.dispatch_modes())
 
 
+def note_split() -> None:
+    """Marks a cut of the pipeline at this point of the trace, if one is under way."""
+    for mode in tracing.dispatch_modes():
+        if isinstance(mode, Recorder):
+            mode.note_split()
+
+
 class _Trace:
     def __init__(self, call: Call, symbols: list[Hashable], setting: Setting) -> None:
         self._call = call
@@ -87,6 +95,7 @@ class _Trace:
         self._builder = Builder(self._tape)
         self._draws = Draws(origins)
         self._recorder = Recorder(self._builder, origins, self._draws, self._stray)
+        self._recorder.differentiable = setting.differentiable
         self._gradients = Gradients(self._recorder, origins)
         self._inputs = Inputs(
             self._recorder, self._gradients, self._tape, origins, setting.lessons, setting.device
@@ -198,11 +207,21 @@ class _Trace:
         stack = self._origins.modules
         if not stack and not self._origins.backward_depth:
             self._sync_buffers(module)
-        stack.append(self._heap.objects.module_paths.get(id(module), stack[-1] if stack else ""))
+        path, note = self._heap.objects.module_paths.get(id(module)), self._origins.note
+        splits = vars(module).get(ir.SPLIT_POINTS, ())
+        if "enter" in splits:
+            note("split")
+        if path is not None:
+            note("enter", path)
+        stack.append(path or (stack[-1] if stack else ""))
         try:
             return call(module, *args, **kwargs)
         finally:
             stack.pop()
+            if path is not None:
+                note("exit", path)
+            if "exit" in splits:
+                note("split")
 
     def _sync_buffers(self, module: nn.Module) -> None:
         """A buffer that an earlier forward pass wrote takes rank 0's value again, as under DDP."""
@@ -251,6 +270,7 @@ class _Trace:
         results.add(result, changes)
         measured = results.add_measurements()
         graph = assembly.finish(self._gradients.markers, lessons)
+        graph.gm.meta["timeline"] = self._origins.timeline
         lessons.first_steps += results.creates_state
         kept = set(map(id, outcome.reads.values()))
         return Captured(

@@ -78,7 +78,8 @@ class Facts:
         """What the ranks that must pass one batch have in common."""
         if not self._groups:
             return 0
-        return digest([self._batch(), self._given(values, thorough=False), self._baked])
+        batch = self._batch(thorough=self._program.calls < _CHECKED_CALLS)
+        return digest([batch, self._given(values, thorough=False), self._baked])
 
     def groups_agree(self, fingerprints: list[int]) -> bool:
         return all(len({fingerprints[rank] for rank in group}) == 1 for group in self._groups)
@@ -87,13 +88,12 @@ class Facts:
     def _baked(self) -> int:
         return digest(self._program.literals + self._constants)
 
-    def _batch(self) -> list[str]:
+    def _batch(self, thorough: bool) -> list[str]:
         lines = []
         for read in self._batches:
             tensor = read.value
             line = f"{read.path} of {tensor.dtype}{list(tensor.shape)}"
-            is_cheap = tensor.is_cpu and tensor.nbytes <= _CHEAP_BYTES
-            if is_cheap or self._program.calls < _CHECKED_CALLS:
+            if thorough or (tensor.is_cpu and tensor.nbytes <= _CHEAP_BYTES):
                 line += f" with checksum {_content(tensor):x}"
             lines.append(line)
         return lines
@@ -136,7 +136,7 @@ class Facts:
             _compare(
                 channel,
                 step,
-                self._batch(),
+                self._batch(thorough=True),
                 lambda ranks: f"{step} is given another batch on {ranks} than",
                 _GROUPED,
                 self._groups,

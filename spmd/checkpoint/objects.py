@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from spmd import deferred
 from spmd.errors import RankError
-from spmd.ranks import Channel, channel, ensure_process_group, name_ranks
+from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained, name_ranks
 from spmd.sharded import current
 
 ARRIVAL_SECONDS = 60.0
@@ -38,6 +39,8 @@ def arrive(activity: str, timeout: float | None = None) -> Channel:
     except RankError as error:
         error.args = (f"{activity} must be called on every rank. {error}",)
         raise
+    with lost_ranks_explained():
+        deferred.flush()
     return control
 
 

@@ -113,8 +113,16 @@ class Program:
     def _flat_state(self) -> list[Tensor]:
         return [sharded.local(s.value) if isinstance(s, Read) else s for s in self._state]  # type: ignore[misc]
 
-    def finish(self, backend: Backend, pool: BufferPool) -> None:
-        """Compiles the graph, once the state is laid out."""
+    def finish(
+        self,
+        backend: Backend,
+        pool: BufferPool,
+        tuned: Callable[[fx.GraphModule, list[Tensor]], Executable] | None = None,
+    ) -> None:
+        """Compiles the graph, once the state is laid out.
+
+        `tuned` builds a whole step with the user's passes and budget, from its graph and state.
+        """
         options, gm = self._options, self.partitioned.gm
         for node in list(gm.graph.nodes):
             if ir.is_write(node) and node.args[0] is node.args[1]:
@@ -134,7 +142,9 @@ class Program:
                 )
             if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
                 module.recompile()
-        if transforms.is_graph(module):
+        if transforms.is_graph(module) and tuned is not None:
+            self.executable = tuned(module, flat_state)
+        elif transforms.is_graph(module):
             self.executable = Executable(module, backend, pool, once=self.captured.runs_once)
         else:
             self.executable = transforms.Opaque(module, gm)
@@ -193,9 +203,9 @@ class Program:
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:
-        """The rows of a joined batch need different noise, even if all ranks have one seed."""
+        """Ranks that act as one device need different noise, even if all have one seed."""
         mode = self._options.mode
-        if not self.captured.is_random or len(self.joined) == 1:
+        if not self.captured.is_random or (len(self.joined) == 1 and not self.batch_groups):
             yield
             return
         assert mode.mesh is not None

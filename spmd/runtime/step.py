@@ -155,8 +155,10 @@ class Step:
             match, message = self._proposal(arguments, positional, control.rank, control.size)
         except Exception:  # negotiating meets it again, and tells the other ranks
             match, message = None, []
-        rows = control.exchange(self._name, message or [0, 0, 0, 0])
+        rows = control.exchange(self._name, message or [0, 0, 0, 0, 0])
         if match is None or not all(row[:2] == rows[0][:2] for row in rows):
+            return None
+        if not match[0].facts.groups_agree([row[4] for row in rows]):
             return None
         shapes, even_shapes = ({row[i] for row in rows} for i in (2, 3))
         return (
@@ -184,7 +186,8 @@ class Step:
             if ragged and not entry.ragged_problem(batches, ragged):
                 pairs = zip(sizes, positions(batches), strict=True)
                 even_shapes = digest([size for size, position in pairs if position not in ragged])
-        return match, [1, entry.facts.fingerprint(values) if size > 1 else 0, shapes, even_shapes]
+        fingerprint = entry.facts.fingerprint(values) if size > 1 else 0
+        return match, [1, fingerprint, shapes, even_shapes, entry.facts.group_fingerprint(values)]
 
     def _negotiate(self, arguments: dict[str, Any], positional: int) -> _Match:
         """Some rank needs a new program or has new tensors. All go on, or all raise."""

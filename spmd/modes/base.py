@@ -113,11 +113,13 @@ class PlacingMode(ParallelMode):
                 "another's `partition` must subclass it, or give the same `joined_ranks`."
             )
         meshes.check_dtensors(gm, mesh)
-        axes = [
+        return partition(gm, self._axes(gm, mesh))
+
+    def _axes(self, gm: fx.GraphModule, mesh: DeviceMesh) -> list[Axis]:
+        return [
             Axis(mesh.size(d), mesh.get_local_rank(d), mesh.get_group(d).group_name, strategy)
             for d, strategy in enumerate(self._strategies(mesh.ndim))
         ]
-        return partition(gm, axes)
 
     def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
         if self.custom_passes is None:

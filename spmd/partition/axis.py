@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -12,6 +12,15 @@ import torch
 # the same batch.
 Batches = Literal["own", "joined", "same"]
 Style = Literal["replicate", "shard_update", "fully_shard"]
+Cut = Literal["colwise", "rowwise", "replicate"]
+
+
+@dataclass(frozen=True)
+class Splitting:
+    """Asks the partitioner to find how the ranks of an axis can share out each layer's work."""
+
+    plan: Mapping[str, Cut] = field(default_factory=dict)  # by module pattern
+    sequence_parallel: bool = False
 
 
 @dataclass(frozen=True)
@@ -20,6 +29,7 @@ class Strategy:
     style: Style = "replicate"
     reduce_dtype: torch.dtype | None = None
     sharded_dims: Mapping[str, int] = field(default_factory=dict)  # by parameter, before `style`
+    splitting: Splitting | None = None
 
     @property
     def joins_batches(self) -> bool:
@@ -38,3 +48,8 @@ class Axis:
     @property
     def per_rank(self) -> bool:
         return self.strategy.batches == "own" and self.size > 1
+
+
+def work_axis(axes: Sequence[Axis]) -> int | None:
+    """The axis whose ranks share out each layer's work, if there is one."""
+    return next((i for i, a in enumerate(axes) if a.strategy.splitting and a.size > 1), None)

@@ -18,6 +18,7 @@ from spmd.partition.rules import builder_for
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+Decomposition = Callable[[dict[str, Any]], Any]  # from an op's arguments, by name, to its results
 
 
 class _Unsuitable(Exception):
@@ -60,7 +61,8 @@ class _Recorder(TorchDispatchMode):
         return self.track(node, result)
 
 
-def _find(call: Call, has_blocks: bool) -> Callable[[dict[str, Any]], Any] | None:
+def decomposition(call: Call, has_blocks: bool) -> Decomposition | None:
+    """The usual one, for an op that cannot run on its operands' shards as it is."""
     if getattr(call.op, "namespace", None) != "aten":
         return None
     ours = DECOMPOSITIONS.get(call.name) or (OF_BLOCKS.get(call.name) if has_blocks else None)
@@ -73,11 +75,10 @@ def _find(call: Call, has_blocks: bool) -> Callable[[dict[str, Any]], Any] | Non
     return lambda a: theirs(*(a[n] for n in positional), **{n: a[n] for n in call.node.kwargs})
 
 
-def decompose(call: Call, emitter: Emitter, has_blocks: bool) -> list[fx.Node] | None:
+def decompose(call: Call, emitter: Emitter, function: Decomposition | None) -> list[fx.Node] | None:
     """Returns the nodes that took the place of `call.node`, or None if it stays."""
     node, graph = call.node, call.node.graph
     ancestry = node.meta.get("decomposed_from", ())
-    function = _find(call, has_blocks)
     if function is None or ancestry.count(call.op) > 1:
         return None
     start = node.prev

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 Arguments = dict[str, Any]
 
 
-def _wide(x: Tensor) -> Tensor:
+def wide(x: Tensor) -> Tensor:
     """Kernels accumulate half precision in float32."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
@@ -31,11 +31,11 @@ def _reduced(x: Tensor, dims: Any) -> tuple[list[int], Any]:
 def _mean(op: Any, a: Arguments) -> Tensor:
     x = a["self"].to(a["dtype"] or a["self"].dtype)
     dims, count = _reduced(x, a.get("dim"))
-    return (_wide(x).sum(dims, a.get("keepdim", False)) / count).to(x.dtype)
+    return (wide(x).sum(dims, a.get("keepdim", False)) / count).to(x.dtype)
 
 
 def _spread(op: Any, a: Arguments) -> Any:
-    x, name = _wide(a["self"]), op.overloadpacket.__name__
+    x, name = wide(a["self"]), op.overloadpacket.__name__
     if x.is_complex() or "correction" not in a:
         return NotImplemented
     dims, count = _reduced(x, a["dim"])
@@ -59,8 +59,8 @@ def _nll_loss(op: Any, a: Arguments) -> Any:
     if a["reduction"] != MEAN or a["self"].ndim == 1:
         return NotImplemented
     dtype = a["self"].dtype
-    weight = None if a["weight"] is None else _wide(a["weight"])
-    total, weight = op(_wide(a["self"]), a["target"], weight, TOTAL, a["ignore_index"])
+    weight = None if a["weight"] is None else wide(a["weight"])
+    total, weight = op(wide(a["self"]), a["target"], weight, TOTAL, a["ignore_index"])
     return (total / weight).to(dtype), weight.to(dtype)
 
 
@@ -88,7 +88,7 @@ def _batch_norm(op: Any, a: Arguments) -> Any:
     functional = op is aten._native_batch_norm_legit_functional.default
     if not a["training"] or not (functional or a.get("running_mean") is None):
         return NotImplemented
-    x = _wide(a["input"])
+    x = wide(a["input"])
     dims, count, spread = _by_channel(x)
     # Two passes, since the mean of squares less the squared mean cancels badly.
     mean = x.sum(dims) / count
@@ -108,7 +108,7 @@ def _batch_norm(op: Any, a: Arguments) -> Any:
 def _batch_norm_backward(op: Any, a: Arguments) -> Any:
     if not a["train"]:
         return NotImplemented
-    grad, x, rstd = _wide(a["grad_out"]), _wide(a["input"]), _wide(a["save_invstd"])
+    grad, x, rstd = wide(a["grad_out"]), wide(a["input"]), wide(a["save_invstd"])
     dims, count, spread = _by_channel(x)
     normal = (x - spread(a["save_mean"])) * spread(rstd)
     grad_bias, grad_weight = grad.sum(dims), (grad * normal).sum(dims)

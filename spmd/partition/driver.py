@@ -19,6 +19,7 @@ from spmd.partition.propagate import propagate
 from spmd.partition.ragged import ragged_problem
 from spmd.partition.refine import refine
 from spmd.partition.reshard import lower, reshard
+from spmd.partition.tensor import search, share_work
 
 
 def _no_problem(symbols: set[sympy.Symbol]) -> str | None:
@@ -41,8 +42,9 @@ class Partitioned:
 def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
     graph = _copy(gm.graph)
-    layout = Layout(graph, axes)
-    plan = propagate(graph, layout)
+    split = search(graph, axes)
+    layout = Layout(graph, axes, split.weights)
+    plan = propagate(graph, layout) if layout.work is None else share_work(graph, layout, split)
     refine(plan)
     local = localize(plan)
     nodes = local.find_nodes(op="call_function", target=reshard, sort=True)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from spmd import ir
-from spmd._torch.ops import fake_tensor, symbolic_size
+from spmd._torch.ops import fake_mode, fake_tensor, symbolic_size
 from spmd.partition.extents import Extent, Shape
 from spmd.sizes import Size, SizeNodes
 
@@ -28,6 +28,12 @@ class Emitter:
         node = self.graph.call_function(op, args, kwargs)
         node.meta.update(val=val, origin=self.origin)
         return node
+
+    def apply(self, op: Any, source: fx.Node, *args: Any, **kwargs: Any) -> fx.Node:
+        """A call whose fake value the op itself works out."""
+        values = fx.map_arg((source, *args), lambda node: node.meta["val"])
+        with fake_mode(source.meta["val"]):
+            return self.call(op, (source, *args), op(*values, **kwargs), **kwargs)
 
     def fake(self, like: torch.Tensor, shape: Shape, dtype: torch.dtype | None = None) -> Any:
         return fake_tensor(like, [self._size(size, like) for size in shape], dtype or like.dtype)

@@ -13,17 +13,23 @@ from spmd.errors import PartitionError
 from spmd.partition.call import origin, user_line
 from spmd.partition.emit import Emitter
 from spmd.partition.extents import Shape, extent, shape_of, total
+from spmd.partition.lookups import on_own_entries
+from spmd.partition.noise import SharedNoise
 from spmd.partition.placement import (
     AVERAGE,
     REPLICATE,
     VARYING,
+    Kind,
     Partial,
+    Placement,
     Placements,
     Shard,
     Whole,
     communicates,
+    is_split,
     local_shape,
     shards,
+    with_placement,
 )
 from spmd.partition.plan import Plan, Step, is_item
 from spmd.partition.reshard import Reshard, reshard
@@ -49,6 +55,7 @@ class _Writer:
         self.effects: set[fx.Node] = set()  # what the step runs although nothing uses it
         self._plan, self._axes = plan, plan.layout.axes
         self._emitter = Emitter(self.graph)
+        self._noise = SharedNoise(self._emitter)
         self._made: dict[fx.Node, fx.Node] = {}
         self._versions: dict[fx.Node, dict[Placements, fx.Node]] = {}  # so that none is made twice
         self._written = {n.args[0]: n.args[1] for n in plan.graph.nodes if ir.is_write(n)}
@@ -103,7 +110,11 @@ class _Writer:
         if wanted not in versions and (own := self._own_range(value, wanted)) is not None:
             versions[wanted] = own
         if wanted not in versions:
-            source = min(versions, key=lambda has: sum(map(communicates, has, wanted)))
+            source = min(versions, key=lambda has: _distance(has, wanted))
+            work = self._plan.layout.work
+            if work is not None and _cuts_anew(source[work], wanted[work]):
+                source = with_placement(source, work, REPLICATE)  # so that others share the gather
+                self._get(value, source)
             purpose = self._purpose(value, source, wanted)
             versions[wanted] = self._reshard(value, versions[source], source, wanted, purpose)
         return versions[wanted]
@@ -169,6 +180,8 @@ class _Writer:
             for i, axis in enumerate(self._axes)
             if axis.size > 1 and all(each[i] is REPLICATE for each in step.produced)
         )
+        if replicas == (self._plan.layout.work,) and local.target is aten.bernoulli.p:
+            return self._noise.instead_of(local, self._axes[replicas[0]].group)
         return self._reshard(node, local, placements, placements, "activation", replicas)
 
     def _marker(self, step: Step) -> fx.Node:
@@ -235,9 +248,11 @@ class _Writer:
                 return self._emitter.argument(size, call["self"])
         if call.name.startswith("as_strided") and operands[0] is not self._made[call.operands[0]]:
             self._check_dense(step)
-        is_split = any(shards(each) for each in (*step.wanted, *step.produced))
+        if (local := on_own_entries(step, operands, self._plan.layout, self._emitter)) is not None:
+            return local
+        on_shards = any(shards(each) for each in (*step.wanted, *step.produced))
         op, arguments = call.op, call.arguments
-        if is_split:
+        if on_shards:
             op, arguments = self._on_shards(step, operands)
         else:
             arguments = {name: self._sizes(value) for name, value in arguments.items()}
@@ -249,7 +264,7 @@ class _Writer:
             local = self.graph.node_copy(
                 node, dict(zip(call.operands, operands, strict=True)).__getitem__
             )
-        if is_split:
+        if on_shards:
             val = node.meta["val"]
             if isinstance(val, list | tuple):
                 local.meta["val"] = type(val)(map(self._local_value, val, step.produced))
@@ -339,6 +354,16 @@ class _Writer:
                 "as_strided reads the memory behind a view that is spread over the ranks."
                 f"{user_line(step.call.node)}\n  Call it on a contiguous copy of the view."
             )
+
+
+def _distance(source: Placements, target: Placements) -> tuple[int, bool]:
+    """Gathering the tokens of a sum that was scattered is half the work of taking it again."""
+    has_tokens = any(is_split(each, Kind.TOKENS) for each in source)
+    return sum(map(communicates, source, target)), not has_tokens
+
+
+def _cuts_anew(source: Placement, target: Placement) -> bool:
+    return isinstance(source, Shard) and isinstance(target, Shard) and source != target
 
 
 def _is_parameter(node: Any) -> bool:

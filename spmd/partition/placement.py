@@ -16,6 +16,13 @@ class Whole(enum.Enum):
     VARYING = "each rank's own, with no global meaning"
 
 
+class Kind(enum.Enum):
+    PLAIN = "of the batch, or of state that is sharded to save memory"
+    FEATURES = "of a weight whose products the ranks share out, and of what follows from it"
+    TOKENS = "of the sequence, between such products"
+    WITHIN = "of stored state, within the rows that a split of features left to the rank"
+
+
 @dataclass(frozen=True)
 class Shard:
     """Dimension `dim` is `blocks` equal runs, and rank `r` holds `sizes[r]` entries of each.
@@ -28,6 +35,7 @@ class Shard:
     sizes: tuple[Extent, ...]
     blocks: Extent = 1
     of_batch: bool = False  # the split stems from the batch, not from how state is stored
+    kind: Kind = Kind.PLAIN
 
     def moved(self, dim: int, old: Extent, new: Extent) -> Shard | None:
         """The same split of another dimension, if each run's length `old` can scale to `new`."""
@@ -38,6 +46,8 @@ class Shard:
 
     def reshaped(self, old: Shape, new: Shape) -> Shard | None:
         """The split after a reshape, if no element has to change rank."""
+        if self.kind is Kind.TOKENS and len(old) != len(new):
+            return None  # a product follows, and a gather is cheapest before rows are flattened
         blocks: Extent | None = product((*old[: self.dim], self.blocks))
         for dim, size in enumerate(new):
             if blocks is None:
@@ -78,7 +88,13 @@ def with_placement(placements: Placements, axis: int, placement: Placement) -> P
 def shards(placements: Placements) -> list[tuple[int, Shard]]:
     """The shards with their axes, in the order that they are cut: shortest runs first."""
     found = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard)]
-    return sorted(found, key=lambda each: -magnitude(each[1].blocks)) if found[1:] else found
+    if found[1:]:
+        found.sort(key=lambda each: (-magnitude(each[1].blocks), each[1].kind is Kind.WITHIN))
+    return found
+
+
+def is_split(placement: Placement | None, kind: Kind) -> bool:
+    return isinstance(placement, Shard) and placement.kind is kind
 
 
 def local_shape(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> Shape:
@@ -91,7 +107,12 @@ def local_shape(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> S
 
 
 def communicates(source: Placement, target: Placement) -> bool:
-    return not isinstance(source, Whole) and source != target
+    return not isinstance(source, Whole) and source != target and not pads(source, target)
+
+
+def pads(source: Placement, target: Placement) -> bool:
+    """Whether a shard becomes a term of a sum, with zeros in place of the other ranks' entries."""
+    return is_split(source, Kind.FEATURES) and target == SUM
 
 
 def consistent(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import fx
 from spmd import ir
 from spmd._torch.ops import traced_size
 from spmd.partition.call import Call, origin
-from spmd.partition.decompose import decompose
+from spmd.partition.decompose import Decomposition, decompose, decomposition
 from spmd.partition.divergence import check_agrees
 from spmd.partition.emit import Emitter
 from spmd.partition.layout import Layout
@@ -39,10 +39,8 @@ _UNKNOWN_SIZE = 1024
 
 def propagate(graph: fx.Graph, layout: Layout) -> Plan:
     """May decompose ops in `graph`."""
-    propagation = _Propagation(Plan(graph, layout))
-    for node in list(graph.nodes):
-        if node.users or not is_item(node):  # the items of a decomposed op are gone
-            propagation.visit(node)
+    propagation = Propagation(Plan(graph, layout))
+    propagation.visit_all(list(graph.nodes))
     return propagation.plan
 
 
@@ -72,7 +70,7 @@ def adopt(step: Step, axis: int, choice: Choice) -> None:
     ]
 
 
-class _Propagation:
+class Propagation:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self._layout = plan.layout
@@ -81,6 +79,11 @@ class _Propagation:
         self._preferred: dict[fx.Node, Placements] = {}
         self._whole: set[tuple[fx.Node, int]] = set()  # values gathered along an axis
         self._gradients: set[fx.Node] = set()  # made from reduced gradients and no other shard
+
+    def visit_all(self, nodes: Iterable[fx.Node]) -> None:
+        for node in nodes:
+            if node.users or not is_item(node):  # the items of a decomposed op are gone
+                self.visit(node)
 
     def visit(self, node: fx.Node) -> None:
         if node.op == "placeholder":
@@ -195,8 +198,8 @@ class _Propagation:
         sharded = [x for x in read if any(isinstance(p, Shard) for p in self._current(x))]
         on_gradients = bool(sharded) and self._gradients.issuperset(sharded)
         gathered = []
-        for axis, each in enumerate(self._layout.axes):
-            if each.per_rank and (
+        for axis in self._layout.order:
+            if self._layout.axes[axis].per_rank and (
                 call.is_random or any(self._current(n)[axis] is VARYING for n in scalars)
             ):
                 whole = [
@@ -212,20 +215,28 @@ class _Propagation:
             seeds = self._seeds(step, axis, has, on_gradients)
             choice = self._cheapest(step, axis, has, seeds)
             adopt(step, axis, choice)
-            if seeds and not any(isinstance(p, Shard) for p in (*choice.inputs, *choice.outputs)):
+            if seeds and self._gathers(axis, choice):
                 gathered += [(axis, shard) for i, shard in seeds.items() if i in step.read]
         if on_gradients and origin(call.node).phase == "forward":
             self._gradients.add(call.node)
         if gathered:
-            has_blocks = any(shard.blocks != 1 for _, shard in gathered)
-            if (parts := decompose(call, self._emitter, has_blocks)) is not None:
+            if (parts := decompose(call, self._emitter, self._simpler(call, gathered))) is not None:
                 return parts
-            # An update may well need a whole tensor, as Muon's does.
-            is_routine = all(self._layout.gathers_state[a] and not s.of_batch for a, s in gathered)
-            if not (is_routine and builder_for(call.op)):
+            if not all(self._is_routine(call, *each) for each in gathered):
                 op = (*call.node.meta.get("decomposed_from", ()), call.op)[0]
                 self.plan.fallbacks.setdefault(str(op), call.node)
         return None
+
+    def _gathers(self, axis: int, choice: Choice) -> bool:
+        return not any(isinstance(p, Shard) for p in (*choice.inputs, *choice.outputs))
+
+    def _simpler(self, call: Call, gathered: list[tuple[int, Shard]]) -> Decomposition | None:
+        return decomposition(call, any(shard.blocks != 1 for _, shard in gathered))
+
+    def _is_routine(self, call: Call, axis: int, shard: Shard) -> bool:
+        """Whether a gather is to be expected. An update may need a whole tensor, as Muon's does."""
+        is_stored = self._layout.gathers_state[axis] and not shard.of_batch
+        return is_stored and builder_for(call.op) is not None
 
     def _seeds(
         self, step: Step, axis: int, has: dict[int, Any], on_gradients: bool
@@ -266,7 +277,7 @@ class _Propagation:
         for i, shard in seeds.items():
             choice = step.rule.from_input(call, i, shard)
             is_stored = self._layout.gathers_state[axis] and not shard.of_batch
-            if choice and not (is_stored and _strains_update(call, has, choice)):
+            if choice and not (is_stored and strains_update(call, has, choice)):
                 yield choice
         for i, partial in partials.items():
             yield from (c for c in step.rule.keeping(call, i, partial) if _has_terms(call, has, c))
@@ -308,7 +319,7 @@ def _narrows(call: Call) -> bool:
     return result.dtype.itemsize < source.dtype.itemsize and result.device == source.device
 
 
-def _strains_update(call: Call, has: dict[int, Any], choice: Choice) -> bool:
+def strains_update(call: Call, has: dict[int, Any], choice: Choice) -> bool:
     """Whether an update had better work on whole tensors than on these shards.
 
     Gathering one operand tends to repeat, op after op. Terms rounded to half precision change the

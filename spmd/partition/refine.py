@@ -26,7 +26,7 @@ def refine(plan: Plan) -> None:
     for node, step in reversed(plan.steps.items()):
         is_op = node.target not in (ir.read_grad, ir.sync_buffer) and not ir.is_write(node)
         if is_op and wanted[node] and isinstance(node.meta.get("val"), torch.Tensor):
-            for axis in range(len(plan.layout.axes)):
+            for axis in plan.layout.order:
                 wishes = {placements[axis] for placements in wanted[node]}
                 choice = _better(plan, step, axis, wishes)
                 if choice is not None and fits(step, plan.layout, axis, choice):

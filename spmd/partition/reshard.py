@@ -24,6 +24,7 @@ from spmd.partition.placement import (
     Shard,
     communicates,
     local_shape,
+    pads,
     shards,
     with_placement,
 )
@@ -73,7 +74,9 @@ class _Lowering:
             self._communicate(collectives.broadcast, 0, axes[axis].group)
         kept = _common_cuts(spec.source, spec.target)
         for axis, shard in reversed(shards(spec.source)):
-            if axis not in kept:
+            if pads(shard, spec.target[axis]):
+                self._pad(axis, shard)
+            elif axis not in kept:
                 self._gather(axis, shard)
         reduced = [
             a for a, p in enumerate(spec.source) if isinstance(p, Partial) and p != spec.target[a]
@@ -100,6 +103,7 @@ class _Lowering:
             if (
                 isinstance(target, Partial)
                 and target != spec.source[axis]
+                and not pads(spec.source[axis], target)
                 and target.kind in ("sum", "norm")
             ):
                 self._keep_on_first(axis)
@@ -152,6 +156,19 @@ class _Lowering:
         dim, sizes = self._open(shard, along.rank)
         shape = _spliced(self._shape, dim, 1, total(sizes))
         self._communicate(collectives.all_gather, dim, sizes, along.rank, along.group, shape=shape)
+        self._close(shard)
+
+    def _pad(self, axis: int, shard: Shard) -> None:
+        rank = self._axes[axis].rank
+        self._placements = with_placement(self._placements, axis, SUM)
+        dim, sizes = self._open(shard, rank)
+        widths = [
+            *[0, 0] * (len(self._shape) - dim - 1),
+            total(sizes[:rank]),
+            total(sizes[rank + 1 :]),
+        ]
+        shape = _spliced(self._shape, dim, 1, total(sizes))
+        self._apply(aten.constant_pad_nd.default, widths, shape=shape)
         self._close(shard)
 
     def _cut(self, axis: int, shard: Shard, scatter: bool) -> None:

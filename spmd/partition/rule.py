@@ -10,7 +10,7 @@ import torch
 
 from spmd.partition.call import Call
 from spmd.partition.extents import Shape, quotient
-from spmd.partition.placement import REPLICATE, SUM, Partial, Placement, Shard
+from spmd.partition.placement import REPLICATE, SUM, Kind, Partial, Placement, Shard
 
 # A factor for each dimension of a tensor, with None for a dimension that the op needs whole.
 Factors: TypeAlias = Sequence[Hashable | None]
@@ -21,6 +21,24 @@ class Choice(NamedTuple):
 
     inputs: Sequence[Placement]
     outputs: Sequence[Placement]
+
+
+# The factor of a dimension that indices point into. Only a split of features may divide it.
+ENTRIES = "entries"
+
+
+class Lookup(NamedTuple):
+    """The operands of an op that reads or adds at positions along the factor `ENTRIES`."""
+
+    index: int
+    added: int | None = None  # None if the op reads
+
+
+class Runs(NamedTuple):
+    """An op that cuts or joins along `dim`, so that a piece lies at `start` in the whole."""
+
+    dim: int
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +63,9 @@ class Rule:
     # Other arguments to change on a shard, given the local shapes of the operands.
     local_arguments: Callable[[list[Shape]], dict[str, Any]] | None = None
     local_op: Any = None
+    lookup: Lookup | None = None
+    runs: Runs | None = None
+    multiple: int = 1  # of which each shard's length must be one
 
     def from_input(self, call: Call, operand: int, shard: Shard) -> Choice | None:
         """How the op runs if that operand is split so."""
@@ -53,12 +74,27 @@ class Rule:
             return None if moved is None else Choice([shard], [moved])
         return self._spread(call, self.inputs[operand], call.input_shapes[operand], shard)
 
-    def from_output(self, call: Call, shard: Shard) -> Choice | None:
-        """How the op runs if its one output is to be split so."""
+    def from_output(self, call: Call, shard: Shard, output: int = 0) -> Choice | None:
+        """How the op runs if that output is to be split so."""
         if self.reshapes:
             moved = shard.reshaped(call.output_shapes[0], call.input_shapes[0])
             return None if moved is None else Choice([moved], [shard])
-        return self._spread(call, self.outputs[0] or (), call.output_shapes[0], shard)
+        return self._spread(call, self.outputs[output] or (), call.output_shapes[output], shard)
+
+    def by_runs(self, call: Call, shape: Shape, shard: Shard) -> Choice | None:
+        """How the op runs if it moves whole runs of that split, as of a fused weight's output."""
+        if self.runs is None or self.runs.dim != shard.dim or shard.kind is not Kind.FEATURES:
+            return None
+        run = quotient(shape[shard.dim], shard.blocks)
+        if quotient(self.runs.start, run) is None:
+            return None
+        placements: list[Placement] = []
+        for each in (*call.input_shapes, *call.output_shapes):
+            blocks = quotient(each[shard.dim], run) if len(each) == len(shape) else None
+            if not blocks:
+                return None
+            placements.append(replace(shard, blocks=blocks))
+        return Choice(placements[: len(call.inputs)], placements[len(call.inputs) :])
 
     def keeping(self, call: Call, operand: int, partial: Partial) -> list[Choice]:
         """The ways to run the op that leave that operand unreduced."""
@@ -81,6 +117,12 @@ class Rule:
         if factor is None or shape[shard.dim] in (0, 1):
             return None
         if self.needs_elements and 0 in shard.sizes:
+            return None
+        if factor == ENTRIES and (shard.kind is not Kind.FEATURES or shard.blocks != 1):
+            return None
+        if self.multiple > 1 and any(
+            quotient(size * shard.blocks, self.multiple) is None for size in shard.sizes
+        ):
             return None
         run = quotient(shape[shard.dim], shard.blocks)
 

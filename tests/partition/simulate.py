@@ -10,6 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from spmd import collectives, ir
+from spmd._torch.dtensor import StridedShard
 from spmd.partition import Axis, partition
 
 aten = torch.ops.aten
@@ -82,7 +83,12 @@ def single_op(op, args, kwargs, result, phase="backward"):
 def piece(tensor, placements, sizes, coordinate):
     """A rank's part of a whole tensor. Partial sums are split at random, the same way each time."""
     for placement, size, rank in zip(placements or (), sizes, coordinate, strict=False):
-        if placement.is_shard():
+        if isinstance(placement, StridedShard):
+            runs = tensor.chunk(placement.split_factor, placement.dim)
+            tensor = torch.cat(
+                [run.chunk(size, placement.dim)[rank] for run in runs], placement.dim
+            )
+        elif placement.is_shard():
             length = math.ceil(tensor.shape[placement.dim] / size)
             tensor = aten.slice(tensor, placement.dim, rank * length, (rank + 1) * length)
         elif placement.is_partial():

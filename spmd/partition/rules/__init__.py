@@ -29,8 +29,10 @@ _TERM = re.compile(r"\*|[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")
 def builder_for(op: Any) -> Builder | None:
     if op in _REGISTERED:
         return _REGISTERED[op]
-    if not isinstance(op, OpOverload) or op.namespace != "aten":
+    if not isinstance(op, OpOverload):
         return None
+    if op.namespace != "aten":
+        return layers.LIBRARY_RULES.get(op.name())
     named = RULES.get(op.overloadpacket.__name__)
     return named or (elementwise.pointwise() if torch.Tag.pointwise in op.tags else None)
 

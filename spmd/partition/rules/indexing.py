@@ -9,7 +9,7 @@ from torch import fx
 
 from spmd.partition.call import Call
 from spmd.partition.extents import Extent, product, shape_of
-from spmd.partition.rule import Builder, Factors, Rule, rule
+from spmd.partition.rule import ENTRIES, Builder, Factors, Lookup, Rule, rule
 from spmd.partition.rules.shapes import dims_of, except_for
 
 _KEEP_ELEMENTS = ("unsqueeze", "squeeze", "reshape", "view", "slice", "expand", "alias", "_to_copy")
@@ -89,7 +89,11 @@ def _gather(call: Call) -> Rule:
     dim = dims_of(call["dim"], len(call.input_shapes[0]))
     source = _lined_up(call, dim)
     index = ["i" if d in dim else factor for d, factor in enumerate(source)]
-    return Rule([source, index], [index], (0,), moves=True)
+    return Rule([_pointed_into(source, dim), index], [index], (0,), moves=True, lookup=Lookup(1))
+
+
+def _pointed_into(factors: Factors, dim: set[int]) -> Factors:
+    return [ENTRIES if d in dim else factor for d, factor in enumerate(factors)]
 
 
 def _scatter(call: Call) -> Rule:
@@ -98,7 +102,8 @@ def _scatter(call: Call) -> Rule:
     if call.name == "scatter_add":
         fits = call.input_shapes[1] == call.input_shapes[2]
         index = ["i" if d in dim and fits else factor for d, factor in enumerate(target)]
-        return Rule([target, index, index], [target], ((0, 2),), addends=(0,))
+        whole = _pointed_into(target, dim) if fits else target
+        return Rule([whole, index, index], [whole], ((0, 2),), addends=(0,), lookup=Lookup(1, 2))
     is_linear = len(call.inputs) == 3 and "reduce" not in call.arguments
     return Rule([target] * len(call.inputs), [target], ((0, 2),) if is_linear else ())
 
@@ -119,11 +124,17 @@ def _by_slices(call: Call) -> Rule | None:
     return Rule([whole, (), ()][: len(call.inputs)], [whole])
 
 
+def _embedding(call: Call) -> Rule:
+    rows = range(len(call.input_shapes[1]))
+    return Rule([[ENTRIES, "e"], rows], [[*rows, "e"]], (0,), lookup=Lookup(1))
+
+
 def _embedding_backward(call: Call) -> Rule | None:
     if call["scale_grad_by_freq"]:  # it counts each index over the whole batch
         features = [*[None] * len(call.input_shapes[1]), "e"]
         return Rule([features, ()], [[None, "e"]], (0,))
-    return rule("...e,...->_e", linear_in=(0,))(call)
+    rows = range(len(call.input_shapes[1]))
+    return Rule([[*rows, "e"], rows], [[ENTRIES, "e"]], (0,), lookup=Lookup(1, 0))
 
 
 def _search(call: Call) -> Rule | None:
@@ -138,7 +149,7 @@ RULES: dict[str, Builder] = {
     **dict.fromkeys(["index_select", "index_add", "index_copy", "index_fill"], _by_slices),
     **dict.fromkeys(["bucketize", "isin"], _search),
     "gather": _gather,
-    "embedding": rule("_e,...->...e", linear_in=(0,)),
+    "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,
     "multinomial": rule("..._->..._"),
 }

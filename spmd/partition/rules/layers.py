@@ -102,6 +102,22 @@ def _attention(formula: str) -> Builder:
     return build
 
 
+def _grouped_product(call: Call) -> Rule | None:
+    """Each group of rows, which the offsets mark off, has a matrix of its own."""
+    formulas = {
+        (2, 3): "_k,_kn,_,*->_n",
+        (2, 2): "m_,_n,_,*->_mn",
+        (3, 2): "_mk,k_,_,*->m_",
+        (3, 3): "_mk,_kn,*,*->_mn",
+    }
+    left, right, _, bias = call.inputs
+    if left is None or right is None or bias is not None:
+        return None
+    # The kernel wants rows that start at multiples of 16 bytes.
+    multiple = 16 // left.itemsize
+    return rule(formulas[left.ndim, right.ndim], linear_in=(0, 1), multiple=multiple)(call)
+
+
 def _spatial_rules() -> dict[str, Builder]:
     rules = {}
     for n in (1, 2, 3):
@@ -156,7 +172,16 @@ RULES: dict[str, Builder] = {
     "addmm": rule("mn,mk,kn->mn", linear_in=((0, 1), (0, 2)), addends=(0,)),
     "addmv": rule("m,mk,k->m", linear_in=((0, 1), (0, 2)), addends=(0,)),
     "baddbmm": rule("bmn,bmk,bkn->bmn", linear_in=((0, 1), (0, 2)), addends=(0,)),
+    "_grouped_mm": _grouped_product,
     **dict.fromkeys(["nll_loss_forward", "nll_loss_backward"], _nll_loss),
     **dict.fromkeys(["nll_loss2d_forward", "nll_loss2d_backward"], _nll_loss),
     **{name: needing_elements(builder) for name, builder in _KERNELS.items()},
+}
+
+# Ops outside ATen, by qualified name.
+LIBRARY_RULES: dict[str, Builder] = {
+    "spmd::shared_bernoulli": rule("...,->..."),
+    # transformers calls these in place of `_grouped_mm` where that has no kernel.
+    "transformers::grouped_mm_fallback": rule("_k,_kn,_->_n", linear_in=(0, 1)),
+    "transformers::grouped_mm_fallback_backward": rule("_k,_kn,_,_n->_k,_kn", linear_in=(3,)),
 }

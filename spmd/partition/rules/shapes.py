@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from spmd.partition.call import Call
-from spmd.partition.extents import extent
-from spmd.partition.rule import Builder, Factors, Rule, rule
+from spmd.partition.extents import Shape, extent
+from spmd.partition.rule import Builder, Factors, Rule, Runs, rule
 from spmd.partition.rules.elementwise import pointwise
 
 aten = torch.ops.aten
@@ -116,9 +117,31 @@ def _resized(**options: Any) -> Builder:
     return build
 
 
+def _slice(**options: Any) -> Builder:
+    resized = _resized(**options)
+
+    def build(call: Call) -> Rule | None:
+        built, shapes = resized(call), (call.input_shapes[0], call.output_shapes[0])
+        whole, piece = shapes if call.name == "slice" else shapes[::-1]
+        dim, start = call["dim"] % len(whole), call["start"] or 0
+        is_fixed = all(type(each) is int for each in (start, whole[dim], piece[dim]))
+        if built is None or not is_fixed or call["step"] != 1 or piece[dim] in (0, whole[dim]):
+            return built
+        first = range(whole[dim])[start:].start
+
+        def bounds(local: list[Shape]) -> dict[str, Any]:
+            mine, of = local[0][dim], shapes[0][dim]
+            return {"start": first * mine // of, "end": (first + piece[dim]) * mine // of}
+
+        return replace(built, runs=Runs(dim, first), local_arguments=bounds)
+
+    return build
+
+
 def _cat(call: Call) -> Rule:
     dims = dims_of(call["dim"], len(call.output_shapes[0]))
-    return _same_rank(call, dims, linear_in=(tuple(range(len(call.inputs))),), moves=True)
+    linear_in = (tuple(range(len(call.inputs))),)
+    return _same_rank(call, dims, linear_in=linear_in, moves=True, runs=Runs(*dims))
 
 
 def _pad(call: Call) -> Rule:
@@ -172,8 +195,8 @@ RULES: dict[str, Builder] = {
     **dict.fromkeys(["diagonal", "diagonal_backward"], _diagonal),
     "expand": pointwise(**_MOVES),
     "squeeze": _squeeze,
-    "slice": _resized(**_MOVES),
-    "slice_backward": _resized(linear_in=(0,), shape_argument="input_sizes"),
+    "slice": _slice(**_MOVES),
+    "slice_backward": _slice(linear_in=(0,), shape_argument="input_sizes"),
     "slice_scatter": _resized(linear_in=((0, 1),)),
     "cat": _cat,
     "constant_pad_nd": _pad,

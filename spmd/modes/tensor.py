@@ -1,0 +1,72 @@
+"""The mode in which ranks share out each layer's work."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
+
+from spmd.modes.base import PlacingMode
+from spmd.partition import Axis, Cut, Partitioned, Splitting, Strategy, partition
+
+
+class TensorParallel(PlacingMode):
+    """Splits weights between ranks that pass the same batch. It finds how from the step's graph.
+
+    `plan` maps module patterns, such as "layers.*.mlp.up_proj", to "colwise", "rowwise" or
+    "replicate", and overrides the search. With `sequence_parallel`, what lies between the split
+    layers runs on a share of the sequence.
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        plan: Mapping[str, Cut] | None = None,
+        sequence_parallel: bool = False,
+        input_batch_dim: int = 0,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
+        super().__init__(mesh=mesh, size=size)
+        if mesh is not None and mesh.ndim != 1:
+            raise ValueError(
+                f"`mesh` has {mesh.ndim} dimensions, and TensorParallel takes one. Pass it to "
+                "spmd.Hybrid, with a mode for each dimension."
+            )
+        if plan is not None and not isinstance(plan, Mapping):
+            raise TypeError(
+                f'`plan` must be a dict such as {{"*.up_proj": "colwise"}}, not {plan!r}.'
+            )
+        for pattern, cut in (plan or {}).items():
+            if not isinstance(pattern, str):
+                raise TypeError(f"The keys of `plan` must be module patterns, not {pattern!r}.")
+            if not isinstance(cut, str) or cut not in get_args(Cut):
+                names = ", ".join(map(repr, get_args(Cut)))
+                raise ValueError(f"`plan[{pattern!r}]` must be one of {names}, not {cut!r}.")
+        if type(sequence_parallel) is not bool:
+            raise TypeError(
+                f"`sequence_parallel` must be True or False, not {sequence_parallel!r}."
+            )
+        if type(input_batch_dim) is not int:
+            raise TypeError(f"`input_batch_dim` must be an int, not {input_batch_dim!r}.")
+        self.plan = dict(plan or {})
+        self.sequence_parallel = sequence_parallel
+        self.input_batch_dim = input_batch_dim
+
+    def _strategies(self, ndim: int) -> Sequence[Strategy]:
+        return [Strategy("same", splitting=Splitting(self.plan, self.sequence_parallel))]
+
+    def partition(self, gm: fx.GraphModule) -> Partitioned:
+        if self.mesh is None and self.plan:  # a plan is checked on one rank too
+            partition(gm, [Axis(1, 0, "", self._strategies(1)[0])])
+        return super().partition(gm)
+
+    def __repr__(self) -> str:
+        options = {
+            "size": None if self._given_mesh else self._sizes[0],
+            "plan": self.plan,
+            "sequence_parallel": self.sequence_parallel,
+        }
+        return f"TensorParallel({', '.join(f'{k}={v!r}' for k, v in options.items() if v)})"

@@ -1,0 +1,111 @@
+"""Rewrites of the whole step's graph that let attention and the loss run on shares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd._torch.ops import fake_mode
+from spmd.partition.call import Call, origin
+from spmd.partition.decompose import decompose
+from spmd.partition.decompositions import Arguments, wide
+from spmd.partition.emit import Emitter
+from spmd.partition.placement import Shard
+from spmd.partition.tensor.statistics import reduced_loss, row_gradients
+
+aten = torch.ops.aten
+
+
+def repeat_grouped_heads(graph: fx.Graph, count: int) -> None:
+    """Gives each query head its own keys and values, where `count` ranks cannot share theirs."""
+    emitter = Emitter(graph)
+    for node in list(graph.nodes):
+        if "_scaled_dot_product" not in getattr(node.target, "__name__", ""):
+            continue
+        call = Call(node)
+        query, key = call.get("query"), call.get("key")
+        if query is None or key is None or query.ndim != 4 or not isinstance(key.shape[1], int):
+            continue
+        heads, shared = query.shape[1], key.shape[1]
+        if shared not in (1, heads) and shared % count and not heads % count:
+            decompose(call, emitter, lambda a, op=call.op: _with_own_heads(op, a))  # type: ignore[misc]
+
+
+def _with_own_heads(op: Any, a: Arguments) -> Any:
+    shared = a["key"].shape[1]
+    copies = a["query"].shape[1] // shared
+
+    def repeated(x: Tensor) -> Tensor:
+        return x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2)
+
+    results = op(**{**a, "key": repeated(a["key"]), "value": repeated(a["value"])})
+    if "backward" not in op.__name__:
+        return results
+    summed = [grad.unflatten(1, (shared, copies)).sum(2) for grad in results[1:3]]
+    return results[0], *summed, *results[3:]
+
+
+def fuse_cross_entropy(graph: fx.Graph, shards: Mapping[fx.Node, Shard]) -> None:
+    """Takes the loss and its gradient straight from logits whose classes are split.
+
+    The log-probabilities are then never stored, and the gradient needs no sum over the classes.
+    """
+    emitter = Emitter(graph)
+    for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
+        call, shard = Call(node), shards.get(node)
+        if shard is None or shard.dim != 1 or call["dim"] % call["self"].ndim != 1:
+            continue
+        losses = [user for user in node.users if Call(user).name in _LOSSES]
+        if not losses:
+            continue
+        emitter.origin = origin(node)
+        with graph.inserting_before(node):
+            parts = _parts(emitter, call.operands[0])
+        for user in list(node.users):
+            reader = Call(user)
+            if user in losses:
+                reader.arguments |= parts
+                decompose(reader, emitter, _loss)
+            elif reader.name == "_log_softmax_backward_data":
+                _fuse_gradient(reader, parts, emitter)
+        for each in (node, *reversed(parts.values())):
+            if not each.users:
+                graph.erase_node(each)
+
+
+_LOSSES = ("nll_loss_forward", "nll_loss2d_forward")
+
+
+def _parts(emitter: Emitter, logits: fx.Node) -> dict[str, fx.Node]:
+    """The logits, each row's largest, and the sum of the powers of what is left."""
+    apply, value = emitter.apply, logits.meta["val"]
+    with fake_mode(value):
+        dtype = wide(value).dtype
+    x = logits if dtype == value.dtype else apply(aten._to_copy.default, logits, dtype=dtype)
+    peak = apply(aten.amax.default, x, [1], True)
+    powers = apply(aten.exp.default, apply(aten.sub.Tensor, x, peak))
+    return {"logits": logits, "peak": peak, "total": apply(aten.sum.dim_IntList, powers, [1], True)}
+
+
+def _loss(a: Arguments) -> Any:
+    x = wide(a["logits"])
+    return reduced_loss(lambda i: x.gather(1, i) - a["peak"] - a["total"].log(), x, a)
+
+
+def _fuse_gradient(call: Call, parts: dict[str, fx.Node], emitter: Emitter) -> None:
+    loss = Call(call.operands[0])
+    if loss.name not in ("nll_loss_backward", "nll_loss2d_backward"):
+        return
+    call.arguments = loss.arguments | parts
+    decompose(call, emitter, _gradient)
+    if not loss.node.users:
+        loss.node.graph.erase_node(loss.node)
+
+
+def _gradient(a: Arguments) -> Tensor:
+    x = wide(a["logits"])
+    scale, is_target = row_gradients(x, a)
+    return (x - a["peak"]).exp() * (scale / a["total"]) - torch.where(is_target, scale, 0)

@@ -1,0 +1,207 @@
+"""Chooses which regions to split: those that send least for the weights that they share out."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from spmd.errors import PartitionError
+from spmd.partition.axis import Axis, work_axis
+from spmd.partition.extents import shape_of
+from spmd.partition.layout import split_of_features
+from spmd.partition.placement import Shard
+from spmd.partition.tensor.patterns import planned_dims
+from spmd.partition.tensor.regions import Region, even_split, region_of
+from spmd.partition.tensor.rewrites import fuse_cross_entropy, repeat_grouped_heads
+from spmd.partition.tensor.weights import Use, Weights
+
+_NOTABLE = 0.02  # the share of all parameters from which those left whole are worth a warning
+
+
+@dataclass
+class Split:
+    """The outcome of the search."""
+
+    weights: dict[fx.Node, Shard] = field(default_factory=dict)
+    activations: dict[fx.Node, Shard] = field(default_factory=dict)  # in the forward pass
+    gathered: set[fx.Node] = field(default_factory=set)
+
+
+def search(graph: fx.Graph, axes: Sequence[Axis]) -> Split:
+    """May rewrite `graph`. The result follows from its structure, and not from batch sizes."""
+    asked = [axis.strategy.splitting for axis in axes if axis.strategy.splitting]
+    if len(asked) > 1:
+        raise PartitionError("A Hybrid takes one TensorParallel. Give it the product of the sizes.")
+    if not asked:
+        return Split()
+    work = work_axis(axes)
+    if work is None:
+        planned_dims(Weights(graph), asked[0].plan)  # one rank refuses what several would
+        return Split()
+    repeat_grouped_heads(graph, axes[work].size)
+    weights = Weights(graph)
+    finder = _Search(weights, axes[work].size, planned_dims(weights, asked[0].plan))
+    for node in weights.parameters:
+        given = node.meta.get("placements")
+        if given is not None and len(given) == len(axes):
+            finder.keep(
+                node, split_of_features(given[work], shape_of(node.meta["val"]), axes[work].size)
+            )
+    split = finder.run()
+    if message := finder.left_whole(split):
+        warnings.warn(message, stacklevel=2)
+    fuse_cross_entropy(graph, split.activations)
+    return split
+
+
+class _Candidate:
+    def __init__(self, region: Region, weights: Weights) -> None:
+        self.region, self.weights = region, region.weights
+        uses: dict[fx.Node, list[Use]] = {
+            node: weights.matrices.get(node, {}).get(shard.dim, [])
+            for node, shard in self.weights.items()
+        }
+        products = {use.cut for each in uses.values() for use in each if not use.is_lookup}
+        self.is_pair = len(products) == 2
+        self.is_table = not products
+        self.elements = sum(node.meta["val"].numel() for node in self.weights)
+        widths = {node: self._width(node) for node in uses if uses[node]}
+        self.width = max(widths.values(), default=1)
+        summed = [w for node, w in widths.items() if any(u.cut == "rowwise" for u in uses[node])]
+        # The numbers that cross the ranks for each token, one way. The way back is about as many.
+        self.sent = max(sum(summed), self.width) * (2 if region.gathered else 1)
+
+    def _width(self, matrix: fx.Node) -> int:
+        dim = self.weights[matrix].dim
+        return max(size for d, size in enumerate(matrix.meta["val"].shape) if d != dim)
+
+    @property
+    def is_worthwhile(self) -> bool:
+        """A thin layer, such as an adapter, would pay for a sum and share out next to nothing."""
+        return 4 * self.elements > self.width**2
+
+
+class _Search:
+    def __init__(self, weights: Weights, count: int, planned: dict[fx.Node, int | None]) -> None:
+        self._weights, self._count, self._planned = weights, count, planned
+        self._kept: dict[fx.Node, Shard | None] = {}
+        self._reasons: dict[tuple[fx.Node, int], str] = {}
+
+    def keep(self, parameter: fx.Node, shard: Shard | None) -> None:
+        """The parameter is placed already."""
+        self._kept[parameter] = shard
+
+    def run(self) -> Split:
+        split = Split()
+        for candidate in self._choose(self._candidates()):
+            split.weights |= candidate.weights
+            split.activations |= candidate.region.shards
+            split.gathered |= candidate.region.gathered
+        for node, dim in self._planned.items():
+            if dim is not None and node not in split.weights:
+                split.weights[node] = self._as_planned(node, dim)
+        return split
+
+    def _as_planned(self, matrix: fx.Node, dim: int) -> Shard:
+        shard = even_split(matrix, dim, self._count)
+        if 0 in shard.sizes:
+            raise PartitionError(
+                f"`plan` splits the {sum(shard.sizes)} features of {_name(matrix)}, which leaves "
+                f'one of {self._count} ranks with none.\n  Make it "replicate".'
+            )
+        return shard
+
+    def _candidates(self) -> list[_Candidate]:
+        found, reached = [], set()
+        for matrix, uses in self._weights.matrices.items():
+            for dim in uses:
+                if (matrix, even_split(matrix, dim, self._count)) in reached:
+                    continue
+                region = region_of(self._weights, matrix, dim, self._count)
+                reached.update(region.weights.items())
+                reason = region.obstacle or self._objection(region)
+                if reason is None:
+                    found.append(_Candidate(region, self._weights))
+                for node, shard in {**region.weights, matrix: Shard(dim, ())}.items():
+                    if reason is not None:
+                        self._reasons.setdefault((node, shard.dim), reason)
+                    else:
+                        self._reasons.pop((node, shard.dim), None)
+        return found
+
+    def _objection(self, region: Region) -> str | None:
+        for node, shard in region.weights.items():
+            if self._kept.get(node, shard) != shard:
+                return f"it goes with {_name(node)}, a DTensor that is placed otherwise"
+            if node not in self._kept and self._planned.get(node, shard.dim) != shard.dim:
+                return f"it goes with {_name(node)}, which `plan` places otherwise"
+        return None
+
+    def _choose(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Greedily, since no two may share a weight. One that rules out others counts them."""
+        asked = {
+            c for c in candidates if any(n in self._planned or n in self._kept for n in c.weights)
+        }
+        left = dict.fromkeys(c for c in candidates if c in asked or c.is_worthwhile)
+        holders = defaultdict(set)
+        for candidate in left:
+            for node in candidate.weights:
+                holders[node].add(candidate)
+        rivals = {c: set().union(*(holders[node] for node in c.weights)) for c in left}
+
+        def price(each: _Candidate) -> tuple[bool, bool, bool, float]:
+            ruled_out = sum(rival.is_pair for rival in rivals[each] if rival in left)
+            cost = each.sent * max(ruled_out, 1) / each.elements
+            return each not in asked, not each.is_pair, each.is_table, cost
+
+        chosen = []
+        while left:
+            chosen.append(min(left, key=price))
+            left = {each: None for each in left if each not in rivals[chosen[-1]]}
+        return chosen
+
+    def left_whole(self, split: Split) -> str | None:
+        """A warning about the matrices that could not be split, with alike layers on one line."""
+        alike: dict[tuple[str, str], int] = defaultdict(int)
+        for node, uses in self._weights.matrices.items():
+            if node in split.weights or self._kept.get(node) or node in self._planned:
+                continue
+            if reason := self._reason(node, uses):
+                alike[_folded(_name(node)), _folded(reason)] += node.meta["val"].numel()
+        total = sum(node.meta["val"].numel() for node in self._weights.parameters)
+        is_idle = not split.weights and not any(self._kept.values()) and not self._planned
+        names = defaultdict(list)
+        for (name, reason), elements in alike.items():
+            if is_idle or elements >= _NOTABLE * total:
+                names[reason].append(name)
+        if not names and not is_idle:
+            return None
+        what = "the whole model" if is_idle else "some weights"
+        lines = [f"{_listed(each)}: {reason}" for reason, each in names.items()]
+        lines = lines or ["The step has no matrix product that is wide enough to share out."]
+        details = "\n".join(lines).replace("\n", "\n  ")
+        return f"TensorParallel keeps {what} replicated on its {self._count} ranks.\n  {details}"
+
+    def _reason(self, matrix: fx.Node, uses: dict[int, list[Use]]) -> str | None:
+        """None if it could have been split, and was not worth it."""
+        reasons = [self._reasons.get((matrix, dim)) for dim in uses]
+        # Heads that do not divide, or a plan, say more than the norm that ends the other dimension.
+        telling = [each for each in reasons if each and "needs all" not in each]
+        return telling[0] if telling else reasons[0] if all(reasons) else None
+
+
+def _name(parameter: fx.Node) -> str:
+    return parameter.meta["input"].name
+
+
+def _folded(text: str) -> str:
+    return re.sub(r"(?<=\w)\.\d+(?=\.)", ".*", text)
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

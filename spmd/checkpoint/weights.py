@@ -14,6 +14,7 @@ from spmd.sharded.adoption import replace
 from spmd.sharded.initialise import initial_values
 from spmd.sharded.layout import laid_out, layout_of
 from spmd.sharded.sources import Source
+from spmd.sharded.stages import is_absent
 
 
 def listed(keys: Iterable[str]) -> str:
@@ -40,14 +41,15 @@ class Weights:
     def __init__(
         self, control: Channel, name: str, model: nn.Module, found: list[tuple[Tensor, Source]]
     ) -> None:
-        self._name, self._model, self._found = name, model, found
+        self._name, self._model = name, model
+        self._found = [(tensor, source) for tensor, source in found if not is_absent(tensor)]
         self._alone = control.size == 1
         self._slots = sources.slots([model])
         loaded = {id(tensor) for tensor, _ in found}
         self._unset = [
             tensor
             for tensor in (*model.parameters(), *model.buffers())
-            if tensor.is_meta and id(tensor) not in loaded
+            if tensor.is_meta and id(tensor) not in loaded and not is_absent(tensor)
             if not sources.source_of(tensor, self._slots[id(tensor)])
         ]
         seed = control.exchange("loading weights", [torch.initial_seed() % 2**31])[0][0]

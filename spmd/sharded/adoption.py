@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch.distributed.tensor import Placement
 from spmd._torch.dtensor import local, put_tensor
 from spmd.errors import RankError, SpmdError
 from spmd.ranks import channel, lost_ranks_explained, name_ranks
-from spmd.sharded import outside, sources
+from spmd.sharded import outside, sources, stages
 from spmd.sharded.initialise import draw_seed, initial_values
 from spmd.sharded.layout import Layout, laid_out, layout_of
 from spmd.sharded.successors import current, succeed
@@ -108,14 +108,9 @@ def _broadcast(pieces: list[Tensor], group: dist.ProcessGroup, device: torch.dev
 def _initialised(
     modules: dict[str, nn.Module],
     tensors: list[Tensor],
-    layouts: dict[int, Layout | None],
-    device: torch.device,
+    keep: Callable[[Tensor, Tensor], Tensor],
 ) -> dict[int, Tensor]:
-    """Laid-out values for meta tensors that are waiting for no file."""
-
-    def keep(tensor: Tensor, value: Tensor) -> Tensor:
-        return laid_out(value.to(device), layouts[id(tensor)])
-
+    """What is kept of the values for meta tensors that are waiting for no file."""
     values: dict[int, Tensor] = {}
     control, activity = channel(), "initialising a meta model"
     with control.together(activity):
@@ -149,18 +144,21 @@ def adopt(
     mesh: DeviceMesh | None,
     device: torch.device,
     sync: Sequence[bool],
+    moves: Sequence[stages.Move] | None = None,
 ) -> list[Tensor]:
     """Brings each tensor to its placements (None: plain), and returns the tensors to use.
 
     Those marked in `sync` take rank 0's values first, and meta tensors get their values. A tensor
     that has to be replaced is replaced in `modules` and as a `.grad`; other holders are the
-    caller's. Collective, unless nothing is synced, initialised or resharded.
+    caller's. `moves` says which belong to a stage of a pipeline. Collective, unless nothing is
+    synced, initialised, resharded or moved.
     """
     tensors = [current(each) for each in tensors]
     layouts = {
         id(tensor): None if wanted is None or mesh is None else Layout(mesh, tuple(wanted))
         for tensor, wanted in zip(tensors, placements, strict=True)
     }
+    move = dict(zip(map(id, tensors), moves or [stages.Move()] * len(tensors), strict=True))
     held = sources.slots(modules.values())
     gradients = [(each, each.grad) for each in tensors if each.is_leaf and each.grad is not None]
     synced = list({id(t): t for t, flag in zip(tensors, sync, strict=True) if flag}.values())
@@ -169,17 +167,28 @@ def adopt(
         sent = [each for each, real in zip(synced, _agree(synced), strict=True) if real]
     done: dict[int, Tensor] = {}
 
+    def kept(tensor: Tensor, value: Tensor) -> Tensor:
+        layout = layouts[id(tensor)]
+        if move[id(tensor)].here:
+            return laid_out(value, layout)
+        stays = value.is_meta and move[id(tensor)].holders and layout_of(value) == layout
+        return value if stays else stages.absent(tensor, layout)
+
+    def keep(tensor: Tensor, value: Tensor) -> Tensor:
+        return kept(tensor, value.to(device))
+
     def settle(tensor: Tensor, value: Tensor) -> None:
-        value = laid_out(value, layouts[id(tensor)])
+        value = kept(tensor, value)
         same = value is tensor
         done[id(tensor)] = tensor if same else replace(tensor, value, held.get(id(tensor), []))
 
     with torch.inference_mode(False), torch.no_grad(), lost_ranks_explained():
         receiving = {id(each) for each in sent}
         waiting = [each for each in tensors if each.is_meta and id(each) not in receiving]
+        waiting = [each for each in waiting if not move[id(each)].holders]
         bound = {id(each): sources.source_of(each, held.get(id(each), [])) for each in waiting}
         unbound = [each for each in waiting if not bound[id(each)]]
-        fresh = _initialised(modules, unbound, layouts, device) if unbound else {}
+        fresh = _initialised(modules, unbound, keep) if unbound else {}
 
         for bucket in _buckets(sent, mesh) if mesh is not None else ():
             assert mesh is not None
@@ -191,7 +200,9 @@ def adopt(
         for tensor in tensors:
             if id(tensor) in done:
                 continue
-            if source := bound.get(id(tensor)):
+            if move[id(tensor)].travels:
+                settle(tensor, stages.fetch(tensor, move[id(tensor)].holders, device))
+            elif move[id(tensor)].here and (source := bound.get(id(tensor))):
                 settle(tensor, sources.read(source, tensor.dtype, layouts[id(tensor)], device))
             else:
                 settle(tensor, fresh.pop(id(tensor), tensor))

@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 from spmd._torch.dtensor import (
@@ -31,7 +30,8 @@ from spmd._torch.dtensor import (
 from spmd.errors import RankError, SpmdError
 from spmd.ranks import channel
 from spmd.sharded import sources
-from spmd.sharded.layout import laid_out, layout_of, whole
+from spmd.sharded.layout import laid_out, layout_of
+from spmd.sharded.stages import is_absent, is_spread, whole
 from spmd.sharded.successors import current
 
 _KEPT_BYTES = 512 << 20  # whole weights that `generate` keeps from one token to the next
@@ -67,7 +67,7 @@ class _Call(TorchFunctionMode):
         self.module, self.depth = module, 0
         self._label, self._room = label, room
         tensors = [*module.parameters(), *module.buffers()]
-        self._sharded = [each for each in tensors if isinstance(each, DTensor)]
+        self._sharded = [each for each in tensors if is_spread(each)]
         self._index = {id(each): i for i, each in enumerate(self._sharded)}
         held = sources.slots([module]) if any(each.is_meta for each in tensors) else {}
         bound = {id(t): sources.source_of(t, held[id(t)]) for t in tensors if t.is_meta}
@@ -136,7 +136,7 @@ class _Call(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name == "__get__":
             attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
-            if attribute == "device" and id(args[0]) in self._sources:
+            if attribute == "device" and (id(args[0]) in self._sources or is_absent(args[0])):
                 return sources.default_device()
             if attribute not in _VALUE_PROPERTIES:
                 return func(*args)
@@ -218,7 +218,8 @@ def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any)
     for name, tensor in own_tensors(module):
         given = state.get(prefix + name)
         if isinstance(given, Tensor) and given.shape == tensor.shape:
-            state[prefix + name] = laid_out(given, layout_of(tensor))
+            value = tensor.detach() if is_absent(tensor) else laid_out(given, layout_of(tensor))
+            state[prefix + name] = value
 
 
 def support_calls(name: str, model: nn.Module) -> None:
@@ -228,7 +229,7 @@ def support_calls(name: str, model: nn.Module) -> None:
         if any(isinstance(hook, _Label) for hook in forward_pre_hooks(module)):
             continue
         tensors = itertools.chain(module.parameters(), module.buffers())
-        if any(isinstance(each, DTensor) or each.is_meta for each in tensors):
+        if any(is_spread(each) or each.is_meta for each in tensors):
             serial = next(_serials) if serial is None else serial
             label = _Label(path, serial)
             module.register_forward_pre_hook(label, prepend=True)

@@ -38,7 +38,7 @@ def builder_for(op: Any) -> Builder | None:
 
 
 def rule_for(call: Call) -> Rule | None:
-    builder = builder_for(call.op)
+    builder = call.node.meta.get("rule") or builder_for(call.op)  # a node may bring its own
     return builder and builder(call)
 
 

@@ -185,6 +185,11 @@ def products(a, b, c):
     return [*results, x(a, 1).baddbmm(x(3, a, b), x(3, b, c), alpha=2)]
 
 
+def grouped_products(a, b, c):
+    rows, weights = (torch.randn(shape, requires_grad=True) for shape in [(8, 24), (2, 24, 24)])
+    return [F.grouped_mm(rows, weights, offs=torch.tensor([a, 8], dtype=torch.int32))]
+
+
 def attention(a, b, c):
     def attend(heads, mask=None, **options):
         q, k, v = x(a, 2 * b, c, 4), x(a, heads, c, 4), x(a, heads, c, 4)
@@ -253,6 +258,7 @@ def element_losses(a, b, c):
 
 CASES = [activations, arithmetic, factories, reshapes, cuts, reductions, moments, scans, indexing]
 CASES += [scatters, products, attention, convolutions, pools, norms, class_losses, element_losses]
+CASES += [grouped_products]
 
 
 class Calls(TorchDispatchMode):

@@ -82,7 +82,8 @@ class _Sharing(Propagation):
         self._tables = {
             shape_of(node.meta["val"]): shard
             for node, shard in stored.items()
-            if isinstance(shard, Shard) and any(u.target is aten.embedding.default for u in node.users)
+            if isinstance(shard, Shard)
+            and any(u.target is aten.embedding.default for u in node.users)
         }
 
     def visit_pass(self, nodes: list[fx.Node]) -> None:
@@ -160,7 +161,9 @@ class _Sharing(Propagation):
         def cost(choice: Choice) -> tuple[bool, int]:
             # Of two terms in a product, the gradient is the one that others need summed too.
             summed = [i for i, p in has.items() if p == SUM and choice.inputs[i] != SUM]
-            is_saved = any(origin(call.operands[i]).phase != origin(call.node).phase for i in summed)
+            is_saved = any(
+                origin(call.operands[i]).phase != origin(call.node).phase for i in summed
+            )
             return is_saved, self._cost(step, axis, has, choice)
 
         for way in (self._into_table, self._on_shards, self._on_terms):

@@ -23,7 +23,7 @@ from spmd.partition.tensor.weights import results_of
 # Ranks of different groups may have different batch sizes and must still cut alike. So a sum of
 # activations costs as much as this many elements of gradients, and its own size only breaks ties.
 _ACTIVATION = 1 << 22
-_GRADIENT = _ACTIVATION // 4  # for each, on top of its elements
+_GRADIENT = _ACTIVATION // 4  # on top of its elements: gradients share a bucket
 _TIES = 1 << 48
 _END = "end"
 
@@ -55,10 +55,7 @@ def places_to_sum(plan: Plan, nodes: Sequence[fx.Node], axis: int) -> list[fx.No
         if any(user.op == "output" or origin(user).phase == "update" for user in later):
             network.link((value, "out"), _END)
         size = elements(value.meta["val"])
-        if value in gradients:  # reduced with the others in a bucket, or by a later call
-            cost = (_GRADIENT + size) * _TIES
-        else:
-            cost = _ACTIVATION * _TIES + size
+        cost = (_GRADIENT + size) * _TIES if value in gradients else _ACTIVATION * _TIES + size
         network.link((value, "in"), (value, "out"), cost)
     reached = network.saturate([(value, "in") for value in sources])
     cut = (v for v in terms if (v, "in") in reached and (v, "out") not in reached)

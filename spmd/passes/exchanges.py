@@ -215,10 +215,16 @@ class _ByRows(Exchange):
         self._start = dict(zip(order, starts, strict=False))  # in a flat list of one rank's shards
         self._width, self._shards_numel = starts[len(self._small)], starts[-1]
         self._whole_numel = self._offsets(split.numel for split in self.splits)[-1]
-        self.packed = self._lease(self.size * self._width)
+        self._packed_for = self._addressees()
+        self.packed = self._lease(len(self._packed_for) * self._width)
+
+    def _addressees(self) -> Sequence[int]:
+        """The ranks whose shards are packed."""
+        return range(self.size)
 
     def _message_of(self, rank: int) -> Tensor:
-        return self.packed.memory[rank * self._width : (rank + 1) * self._width]
+        start = self._packed_for.index(rank) * self._width
+        return self.packed.memory[start : start + self._width]
 
     def _shards_in(self, flat: Tensor, indices: Iterable[int], rank: int) -> list[Tensor]:
         shapes = [(self._start[index], self.splits[index].shard_shape(rank)) for index in indices]
@@ -252,9 +258,12 @@ class ReduceScatter(_ByRows):
         lengths = [self._width, *(self.splits[index].widest for index in self._large)]
         self.scratch = self._scratch_for(lengths, len(self.peers) - 1 if self.by_sends else 0)
 
+    def _addressees(self) -> Sequence[int]:
+        return self.peers if self.by_sends else range(self.size)
+
     def prepare(self) -> None:
         self.slots = self._carve_wholes(self.terms)
-        ranks = self.peers if self.by_sends else range(self.size)
+        ranks = self._packed_for
         self._to_pack = [rows for r in ranks for rows in self._rows(self.slots, self._small, r)]
         self._packs = self._packed_shards(ranks)
         self._own = self._rows(self.slots, range(len(self.splits)), self.rank)

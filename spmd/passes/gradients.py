@@ -203,6 +203,26 @@ def _fills(
     return fills
 
 
+def _keeps_shards(graph: fx.Graph, gradients: list[_Gradient], effects: Effects) -> bool:
+    """Whether the gradients' shards get lasting memory, which cannot fragment the heap.
+
+    A sharded model leaves that memory to its activations, unless those are small beside it.
+    """
+    if not any(node.meta.get("purpose") == "parameter" for node in graph.nodes):
+        return True
+    saved = {
+        root
+        for node in graph.nodes
+        if phase(node) == "backward"
+        for arg in node.all_input_nodes
+        for root in effects.roots(arg)
+        if phase(root) == "forward" and root.op != "placeholder" and not is_collective(root)
+    }
+    if any(static_value(node) is None for node in saved):
+        return False
+    return 4 * sum(map(nbytes, saved)) < sum(nbytes(each.chain[-1]) for each in gradients)
+
+
 def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
     """Replace the gradients' collectives with a few that start at the ends of blocks."""
     graph = gm.graph
@@ -215,7 +235,7 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
         for stretch in stretches(graph)
         for node in stretch
     }
-    sharded_model = any(node.meta.get("purpose") == "parameter" for node in graph.nodes)
+    lease_results = _keeps_shards(graph, gradients, effects)
 
     def call(before: fx.Node, name: str, *args: Any, **meta: Any) -> tuple[fx.Node, list[fx.Node]]:
         with graph.inserting_before(before):
@@ -230,7 +250,7 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
         common = splits, first.source.meta["val"], first.groups[0], context.message_bytes
         exchange: AllReduce | ReduceScatter
         if first.split.rows:
-            exchange = ReduceScatter(*common, lease_results=not sharded_model)
+            exchange = ReduceScatter(*common, lease_results=lease_results)
             held = [exchange.terms, exchange.scratch, exchange.packed]
         else:
             exchange = AllReduce(*common)

@@ -15,6 +15,7 @@ from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes, move_write_backs_last
 from spmd.passes.kernel import Kernel, Update, sweep_arguments
 from spmd.passes.nodes import insert_call, static_value
+from spmd.passes.sharing import sharing_turns
 
 _WORTH_A_KERNEL = 2**16  # elements, for a chain that is like no other
 
@@ -122,22 +123,25 @@ def flat_update(gm: fx.GraphModule, context: Context) -> None:
     end = move_write_backs_last(graph, effects)  # those that remain must follow the kernels' reads
     replaced: dict[fx.Node, fx.Node] = {}
     done: list[fx.Node] = []
+    turns = sharing_turns(graph)
+    groups: dict[tuple[int, Kernel, Hashable], list[Chain]] = {}
     for members in alike.values():
         first, part = members[0]
         if len(members) == 1 and part[0].value.meta["val"].numel() < _WORTH_A_KERNEL:
             continue
         kernel = _kernel(first)
-        groups: dict[Hashable, list[Chain]] = {}
         for chain, part in members:
-            groups.setdefault(tuple(chain.scalars), []).append(chain)
+            stored = [s.destination.node for s in part if isinstance(s.destination, Operand)]
+            turn = min((turns[node] for node in stored if node in turns), default=0)
+            groups.setdefault((turn, kernel, tuple(chain.scalars)), []).append(chain)
             done += [sink.write for sink in part if sink.write is not None]
-        for chains in groups.values():
-            new = [each for chain in chains for each in chain.vectors if isinstance(each, fx.Node)]
-            rows = [[v for v in chain.vectors if isinstance(v, Operand)] for chain in chains]
-            with graph.inserting_before(end):
-                args = sweep_arguments(chains)
-                _, items = insert_call(gm, "update", Update(kernel, chains), args, new, rows=rows)
-            replaced.update(zip(new, items, strict=True))
+    for (_, kernel, _), chains in sorted(groups.items(), key=lambda group: group[0][0]):
+        new = [each for chain in chains for each in chain.vectors if isinstance(each, fx.Node)]
+        rows = [[v for v in chain.vectors if isinstance(v, Operand)] for chain in chains]
+        with graph.inserting_before(end):
+            args = sweep_arguments(chains)
+            _, items = insert_call(gm, "update", Update(kernel, chains), args, new, rows=rows)
+        replaced.update(zip(new, items, strict=True))
     output.args = fx.map_arg(output.args, lambda node: replaced.get(node, node))
     for write in done:
         graph.erase_node(write)

@@ -4,7 +4,14 @@ from spmd import fx, passes
 from spmd.api import COMPILED_OBJECT_KEY, compile
 from spmd.checkpoint import full_state_dict, load, load_pretrained, save
 from spmd.errors import CheckpointError, PartitionError, RankError, SpmdError, TraceError
-from spmd.modes import DataParallel, DTensorExpandMode, Hybrid, ParallelMode, override_placements
+from spmd.modes import (
+    DataParallel,
+    DTensorExpandMode,
+    Hybrid,
+    ParallelMode,
+    TensorParallel,
+    override_placements,
+)
 from spmd.override import Override
 from spmd.partition import register_rule
 
@@ -19,6 +26,7 @@ __all__ = [
     "PartitionError",
     "RankError",
     "SpmdError",
+    "TensorParallel",
     "TraceError",
     "compile",
     "full_state_dict",

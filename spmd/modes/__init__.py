@@ -3,6 +3,7 @@
 from spmd.modes.base import ParallelMode
 from spmd.modes.data import DataParallel, DTensorExpandMode, override_placements
 from spmd.modes.hybrid import Hybrid
+from spmd.modes.tensor import TensorParallel
 from spmd.partition import Partitioned
 
 __all__ = [
@@ -11,5 +12,6 @@ __all__ = [
     "Hybrid",
     "ParallelMode",
     "Partitioned",
+    "TensorParallel",
     "override_placements",
 ]

@@ -139,9 +139,18 @@ def replayable_views() -> contextlib.AbstractContextManager[None]:
     return torch.autograd._force_original_view_tracking(True)
 
 
-def graph_module(graph: fx.Graph) -> fx.GraphModule:
-    """A module whose code is generated only if it is called."""
-    return _LazyGraphModule(torch.nn.Module(), graph)
+class _Lazy(_LazyGraphModule):
+    def _lazy_forward(self, *args: Any, **kwargs: Any) -> Any:
+        # torch's calls the module again, which never ends if a user has wrapped `forward`.
+        self.real_recompile()
+        return type(self).forward(self, *args, **kwargs)
+
+    forward = _lazy_forward
+
+
+def graph_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:
+    """A module whose code is generated only if it is called or read."""
+    return _Lazy(torch.nn.Module() if root is None else root, graph)
 
 
 def schema(op: OpOverload) -> torch.FunctionSchema:

@@ -18,6 +18,7 @@ from spmd.passes.nodes import erase, finished, insert_call, nbytes, only_user, p
 from spmd.passes.terms import DIRECT_BYTES, Term, split_terms, write_value
 
 _HELD_BYTES = 2**21
+_FRAGMENTING_BYTES = 2**26
 
 
 @dataclass
@@ -206,10 +207,12 @@ def _fills(
 def _keeps_shards(graph: fx.Graph, gradients: list[_Gradient], effects: Effects) -> bool:
     """Whether the gradients' shards get lasting memory, which cannot fragment the heap.
 
-    A sharded model leaves that memory to its activations, unless those are small beside it.
+    A sharded model leaves that memory to its activations, unless it is large and they are small.
     """
     if not any(node.meta.get("purpose") == "parameter" for node in graph.nodes):
         return True
+    if (shards := sum(nbytes(each.chain[-1]) for each in gradients)) < _FRAGMENTING_BYTES:
+        return False
     saved = {
         root
         for node in graph.nodes
@@ -220,7 +223,7 @@ def _keeps_shards(graph: fx.Graph, gradients: list[_Gradient], effects: Effects)
     }
     if any(static_value(node) is None for node in saved):
         return False
-    return 4 * sum(map(nbytes, saved)) < sum(nbytes(each.chain[-1]) for each in gradients)
+    return 4 * sum(map(nbytes, saved)) < shards
 
 
 def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:

@@ -21,7 +21,7 @@ import spmd
 from benchmarks.workloads import Batch, Workload, train_step
 
 RATE = 1e-4
-# Inductor's switch to channels-last slows ResNet down on CPUs, so the peers go without it too.
+# Inductor's switch to channels-last slows ResNet down on some CPUs, so DDP races both ways.
 INDUCTOR = {"layout_optimization": False}
 
 
@@ -56,9 +56,10 @@ def ddp_tuned(workload: Workload) -> Trainer:
     return Trainer(model, AdamW(model.parameters(), RATE, fused=True))
 
 
-def ddp_compiled(workload: Workload) -> Trainer:
+def ddp_compiled(workload: Workload, channels_last: bool = False) -> Trainer:
     tuned = ddp_tuned(workload)
-    return Trainer(torch.compile(tuned.model, options=INDUCTOR), tuned.opt)
+    options = {"layout_optimization": channels_last}
+    return Trainer(torch.compile(tuned.model, options=options), tuned.opt)
 
 
 def zero(workload: Workload) -> Trainer:
@@ -92,6 +93,7 @@ CONTENDERS: dict[str, Callable[[Workload], Trainer]] = {
     "ddp": ddp,
     "ddp_tuned": ddp_tuned,
     "ddp_compiled": ddp_compiled,
+    "ddp_channels_last": functools.partial(ddp_compiled, channels_last=True),
     "zero": zero,
     "fsdp2": fsdp2,
     "fsdp2_compiled": functools.partial(fsdp2, compiled=True),

@@ -70,7 +70,8 @@ def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
     names = [name for name in rows if name not in exempt]
     for name in names[1:]:
         mine, theirs = rows[name]["losses"], rows[names[0]]["losses"]
-        error = max(abs(a / b - 1) for a, b in zip(mine, theirs, strict=True))
+        pairs = list(zip(mine, theirs, strict=True))[: workload.comparable_steps]
+        error = max(abs(a / b - 1) for a, b in pairs)
         if not math.isfinite(sum(mine)) or error > LOSS_TOLERANCE:
             raise SystemExit(f"The losses of {name} and {names[0]} differ:\n{mine}\n{theirs}")
 

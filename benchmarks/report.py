@@ -12,6 +12,7 @@ PAIRS = [
     ("replicate", "ddp"),
     ("replicate", "ddp_tuned"),
     ("replicate", "ddp_compiled"),
+    ("replicate", "ddp_channels_last"),
     ("shard_update", "replicate"),
     ("shard_update", "ddp_tuned"),
     ("shard_update", "ddp_compiled"),

@@ -21,6 +21,7 @@ class Workload:
     build: Callable[[], nn.Module]
     draw: Callable[[torch.Generator], Batch]
     block: str  # the class of the repeated block, which FSDP2 wraps
+    comparable_steps: int | None = None  # after these, rounding alone parts PyTorch's own trainers
 
     def model(self) -> nn.Module:
         """The model in training mode, with the same weights on every call."""
@@ -114,5 +115,5 @@ WORKLOADS = {
     "llama": Workload(_llama, _tokens(8192, 2, 128), "LlamaDecoderLayer"),
     "gpt2": Workload(_gpt2, _tokens(32768, 2, 64), "GPT2Block"),
     "bert": Workload(_bert, _tokens(2048, 4, 32), "BertLayer"),
-    "resnet": Workload(_resnet, _images(8, 64), "ResNetBasicLayer"),
+    "resnet": Workload(_resnet, _images(8, 64), "ResNetBasicLayer", comparable_steps=6),
 }

@@ -58,12 +58,16 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
         )
     result = fx.GraphModule(gm, local)
     result.meta.update(gm.meta)
+    # The check keeps the whole plan alive, so only a step that can need it has one.
+    can_be_ragged = any(axis.strategy.joins_batches for axis in axes) and any(
+        info.role is ir.Role.SIZE for info in ir.inputs(graph).values()
+    )
     return Partitioned(
         result,
         [layout.inputs[node].shown for node in ir.inputs(graph)],
         [home.shown for home in plan.outputs],
         list(plan.fallbacks),
-        functools.partial(ragged_problem, plan, reshards),
+        functools.partial(ragged_problem, plan, reshards) if can_be_ragged else _no_problem,
     )
 
 

@@ -26,7 +26,7 @@ def on_own_entries(
     call, lookup, apply = step.call, step.rule.lookup, emitter.apply
     rank = layout.axes[layout.work].rank
     start, count = sum(shard.sizes[:rank]), shard.sizes[rank]
-    index = operands[lookup.index]
+    index = operands[lookup.indices]
 
     def between(low: int, high: int) -> fx.Node:
         return apply(
@@ -46,7 +46,7 @@ def on_own_entries(
         return apply(aten.masked_fill.Scalar, value, mask, 0)
 
     operands = list(operands)
-    operands[lookup.index] = zeroed(apply(aten.sub.Tensor, index, start))
+    operands[lookup.indices] = zeroed(apply(aten.sub.Tensor, index, start))
     if lookup.added is not None:
         operands[lookup.added] = zeroed(operands[lookup.added])
     arguments = dict(call.arguments)

@@ -30,7 +30,7 @@ ENTRIES = "entries"
 class Lookup(NamedTuple):
     """The operands of an op that reads or adds at positions along the factor `ENTRIES`."""
 
-    index: int
+    indices: int
     added: int | None = None  # None if the op reads
 
 

@@ -14,7 +14,7 @@ from spmd import ir
 from spmd._torch.ops import FloorDiv, traced_size
 from spmd.partition.call import Call, origin
 from spmd.partition.decompose import Decomposition
-from spmd.partition.extents import Extent, shape_of, total
+from spmd.partition.extents import Extent, Shape, shape_of, total
 from spmd.partition.layout import Layout
 from spmd.partition.placement import (
     REPLICATE,
@@ -36,6 +36,7 @@ from spmd.partition.tensor.statistics import OF_FEATURES
 from spmd.partition.tensor.sums import places_to_sum
 
 aten = torch.ops.aten
+_LOOKUPS = (aten.embedding.default, aten.gather.default)
 
 
 def share_work(graph: fx.Graph, layout: Layout, split: Split) -> Plan:
@@ -74,17 +75,14 @@ class _Sharing(Propagation):
         self._visited: list[fx.Node] = []
         self._sums: dict[fx.Node, bool] = {}  # values to reduce, and whether to scatter them
         stored = {node: home.placements[self._work] for node, home in plan.layout.inputs.items()}
-        self._fused = {
-            (shape_of(node.meta["val"])[shard.dim], shard.blocks)
-            for node, shard in (split.activations | stored).items()
-            if isinstance(shard, Shard)
-        }
-        self._tables = {
-            shape_of(node.meta["val"]): shard
-            for node, shard in stored.items()
-            if isinstance(shard, Shard)
-            and any(u.target is aten.embedding.default for u in node.users)
-        }
+        self._fused: set[tuple[Extent, Extent]] = set()  # lengths, each with its number of runs
+        self._tables: dict[Shape, Shard] = {}  # the splits of what indices point into
+        for node, shard in (split.activations | stored).items():
+            if isinstance(shard, Shard):
+                shape = shape_of(node.meta["val"])
+                self._fused.add((shape[shard.dim], shard.blocks))
+                if any(user.target in _LOOKUPS and user.args[0] is node for user in node.users):
+                    self._tables[shape] = shard
 
     def visit_pass(self, nodes: list[fx.Node]) -> None:
         """Once to see how far each term can go, and again with the sums in their best places."""
@@ -119,6 +117,8 @@ class _Sharing(Propagation):
         wish: Placement | None = None
         if node in self._sums and current[self._work] == SUM:
             wish = (self._sums[node] and self._tokens_of(node)) or REPLICATE
+        elif current[self._work] is REPLICATE and node.target is aten.scatter_add.default:
+            wish = self._tables.get(shape_of(node.meta["val"]))  # the gradient of a gather
         elif current[self._work] is REPLICATE:
             wish = self._split.activations.get(node)
         if wish is not None:

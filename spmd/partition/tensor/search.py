@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections import defaultdict
@@ -69,6 +70,7 @@ class _Candidate:
         products = {use.cut for each in uses.values() for use in each if not use.is_lookup}
         self.is_pair = len(products) == 2
         self.is_table = not products
+        self._only_sums = products == {"rowwise"}
         self.elements = sum(node.meta["val"].numel() for node in self.weights)
         widths = {node: self._width(node) for node in uses if uses[node]}
         self.width = max(widths.values(), default=1)
@@ -80,16 +82,22 @@ class _Candidate:
         dim = self.weights[matrix].dim
         return max(size for d, size in enumerate(matrix.meta["val"].shape) if d != dim)
 
-    @property
-    def is_worthwhile(self) -> bool:
-        """A thin layer, such as an adapter, would pay for a sum and share out next to nothing."""
-        return 4 * self.elements > self.width**2
+    def is_worthwhile(self, largest: int) -> bool:
+        """Whether it shares out enough to pay for its sums, given the largest matrix's size."""
+        if 4 * self.elements <= self.width**2:
+            return False  # thin, as an adapter is
+        if self.is_pair or self.is_table:
+            return True
+        # A layer on its own must be a large one, and narrow its input if its output is summed.
+        narrows = self.elements > 2 * self.width**2
+        return 8 * self.elements > largest and (narrows or not self._only_sums)
 
 
 class _Search:
     def __init__(self, weights: Weights, count: int, planned: dict[fx.Node, int | None]) -> None:
         self._weights, self._count, self._planned = weights, count, planned
         self._kept: dict[fx.Node, Shard | None] = {}
+        self._thin: set[fx.Node] = set()
         self._reasons: dict[tuple[fx.Node, int], str] = {}
 
     def keep(self, parameter: fx.Node, shard: Shard | None) -> None:
@@ -117,7 +125,8 @@ class _Search:
         return shard
 
     def _candidates(self) -> list[_Candidate]:
-        found, reached = [], set()
+        found = []
+        reached: set[tuple[fx.Node, Shard]] = set()
         for matrix, uses in self._weights.matrices.items():
             for dim in uses:
                 if (matrix, even_split(matrix, dim, self._count)) in reached:
@@ -147,7 +156,10 @@ class _Search:
         asked = {
             c for c in candidates if any(n in self._planned or n in self._kept for n in c.weights)
         }
-        left = dict.fromkeys(c for c in candidates if c in asked or c.is_worthwhile)
+        shapes = (node.meta["val"].shape for node in self._weights.matrices)
+        largest = max((math.prod(sorted(shape)[-2:]) for shape in shapes), default=0)
+        left = dict.fromkeys(c for c in candidates if c in asked or c.is_worthwhile(largest))
+        self._thin = {node for c in candidates if c.is_pair and c not in left for node in c.weights}
         holders = defaultdict(set)
         for candidate in left:
             for node in candidate.weights:
@@ -188,11 +200,11 @@ class _Search:
         return f"TensorParallel keeps {what} replicated on its {self._count} ranks.\n  {details}"
 
     def _reason(self, matrix: fx.Node, uses: dict[int, list[Use]]) -> str | None:
-        """None if it could have been split, and was not worth it."""
-        reasons = [self._reasons.get((matrix, dim)) for dim in uses]
+        """None if nothing stood in the way, or if it is in a pair that is too thin to split."""
+        reasons = [self._reasons[matrix, dim] for dim in uses if (matrix, dim) in self._reasons]
         # Heads that do not divide, or a plan, say more than the norm that ends the other dimension.
-        telling = [each for each in reasons if each and "needs all" not in each]
-        return telling[0] if telling else reasons[0] if all(reasons) else None
+        reasons.sort(key=lambda reason: "needs all" in reason)
+        return reasons[0] if reasons and matrix not in self._thin else None
 
 
 def _name(parameter: fx.Node) -> str:

@@ -1,0 +1,232 @@
+"""TensorParallel on real ranks. What the search finds is tested in tests/partition/tensor."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+import spmd
+from benchmarks import tensor_table, zoo
+from benchmarks.tensor_table import NanoGPT
+from spmd.sharded import local
+from tests.oracle import assert_same, check, snapshot, with_adamw, with_sgd
+
+
+def nano(**options):
+    torch.manual_seed(0)
+    return NanoGPT(1, **options).double()
+
+
+def tokens(call, rank=0, length=7):
+    return (zoo.batch("GPT-2", call, length),)
+
+
+def compiled(mode, step=zoo.train_step, **options):
+    return spmd.compile(parallel_mode=mode, **{"backend": "eager", **options})(step)
+
+
+def on_all_ranks(tensor):
+    gathered = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, tensor.detach().contiguous())
+    return gathered
+
+
+def tolerance(name):
+    return zoo.ZOO[name].tolerance if name in zoo.ZOO else 1e-9
+
+
+@pytest.mark.parametrize("name", tensor_table.MODELS)
+def test_an_unmodified_model_matches_one_device(ranks, name):
+    assert max(ranks(2).run(tensor_table.difference, name, "tensor", "SGD")) <= tolerance(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "optimizer"),
+    [("Llama", "tensor", "SGD"), ("GPT-2", "default", "SGD"), ("nanoGPT", "fully_shard", "AdamW")],
+)
+def test_four_ranks_match_one_device(ranks, name, layout, optimizer):
+    assert max(ranks(4).run(tensor_table.difference, name, layout, optimizer)) <= tolerance(name)
+
+
+def test_inductor_matches_one_device(ranks):
+    ranks(2).run(
+        lambda: (
+            check(
+                batch=lambda call, rank: same_rows(call),
+                mode=spmd.TensorParallel(),
+                backend="inductor",
+            )
+            and None
+        )
+    )
+
+
+def same_rows(call):
+    generator = torch.Generator().manual_seed(call)
+    return [torch.randn(4, n, generator=generator, dtype=torch.float64) for n in (6, 3)]
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+def test_gradients_accumulate_over_batches_of_changing_lengths(ranks, sequence_parallel):
+    def step(model, opt, batch, update):
+        loss = model(**batch)["loss"]
+        loss.backward()
+        if update:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            opt.step()
+            opt.zero_grad()
+        return loss
+
+    def job():
+        mode = spmd.TensorParallel(sequence_parallel=sequence_parallel)
+
+        def batch(call, rank):
+            return *tokens(call, length=[7, 4, 5, 2][call]), call % 2 == 1
+
+        check(step, lambda: with_sgd(nano(), momentum=0), batch, mode=mode, calls=4)
+
+    ranks(2).run(job)
+
+
+@pytest.mark.parametrize("sequence_parallel", [False, True])
+@pytest.mark.parametrize("same_seed", [False, True])
+def test_replicas_stay_identical_with_dropout(ranks, sequence_parallel, same_seed):
+    def job():
+        model, opt = with_sgd(nano(dropout=0.3), momentum=0)
+        step = compiled(spmd.TensorParallel(sequence_parallel=sequence_parallel))
+        torch.manual_seed(0 if same_seed else dist.get_rank())
+        losses = [step(model, opt, *tokens(0)) for _ in range(3)]
+        whole = [p for p in model.parameters() if not isinstance(p, DTensor)]
+        assert len(whole) == 8
+        assert all(torch.equal(*on_all_ranks(each)) for each in (*whole, *losses))
+
+    ranks(2).run(job)
+
+
+def test_dropout_differs_between_shares_layers_and_calls(ranks):
+    def step(model, opt, x):
+        hidden = nn.functional.dropout(model[0](x))
+        y = model[1](hidden)
+        first, second = nn.functional.dropout(y), nn.functional.dropout(y)
+        (first + second).sum().backward()
+        opt.step()
+        opt.zero_grad()
+        return hidden == 0, first == 0, second == 0
+
+    def job():
+        model, opt = with_sgd(
+            nn.Sequential(nn.Linear(8, 128), nn.Linear(128, 64)), lr=1e-4, momentum=0
+        )
+        run, x = compiled(spmd.TensorParallel(), step), torch.randn(32, 8)
+        masks = [
+            mask for _ in range(2) for each in run(model, opt, x) for mask in each.split(64, 1)
+        ]
+        assert all(torch.equal(*on_all_ranks(mask)) for mask in masks)
+        agreement = torch.stack(
+            [(a == b).double().mean() for i, a in enumerate(masks) for b in masks[:i]]
+        )
+        assert (agreement - 0.5).abs().max() < 0.06
+        nodes = run.__dict__[spmd.COMPILED_OBJECT_KEY].gm.graph.nodes
+        sent = [
+            node.meta["val"].shape for node in nodes if node.target is spmd.collectives.broadcast
+        ]
+        assert sent == [()]  # a seed, and no mask
+
+    ranks(2).run(job)
+
+
+def test_different_batches_are_refused(ranks):
+    def job():
+        model, opt = with_sgd(nano(), momentum=0)
+        step, before = compiled(spmd.TensorParallel()), snapshot(model)
+        with pytest.raises(spmd.SpmdError, match="batch"):
+            step(model, opt, *tokens(dist.get_rank()))
+        assert_same(snapshot(model), before, 0)
+        for call in range(12):
+            step(model, opt, *tokens(call))
+        with pytest.raises(spmd.SpmdError, match="batch"):
+            step(model, opt, *tokens(0, length=7 + dist.get_rank()))
+
+    ranks(2).run(job)
+
+
+def test_a_llama_is_loaded_in_halves_and_comes_back_whole(ranks, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=zoo.VOCABULARY, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+
+    def job():
+        plain = transformers.LlamaForCausalLM.from_pretrained(tmp_path)
+        with torch.device("meta"):
+            model = spmd.load_pretrained(transformers.LlamaForCausalLM(config), tmp_path)
+        loss = compiled(spmd.TensorParallel())(*with_sgd(model, momentum=0), *tokens(0))
+        assert_same(loss.detach(), zoo.train_step(*with_sgd(plain), *tokens(0)).detach(), 1e-5)
+        kept = sum(local(p).nbytes for p in model.parameters())
+        assert kept <= 0.52 * sum(p.nbytes for p in plain.parameters())
+        assert_same(spmd.full_state_dict(model), dict(plain.state_dict()), 1e-5)
+        with torch.no_grad():
+            assert_same(model(**tokens(1)[0]).logits, plain(**tokens(1)[0]).logits, 1e-5)
+
+    ranks(2).run(job)
+
+
+def test_checkpoints_go_both_ways_with_fused_weights_in_order(ranks, tmp_path):
+    def job():
+        reference = with_adamw(nano())
+        for call in range(3):
+            zoo.train_step(*reference, *tokens(call))
+        for call, step in enumerate(
+            [zoo.train_step, compiled(spmd.TensorParallel()), zoo.train_step]
+        ):
+            objects = dict(zip(["model", "opt"], with_adamw(nano()), strict=True))
+            if call:
+                spmd.load(tmp_path, objects)
+            step(*objects.values(), *tokens(call))
+            spmd.save(tmp_path, objects)
+        assert_same(snapshot(list(objects.values())), snapshot(reference))
+
+    ranks(2).run(job)
+
+
+def test_an_update_that_needs_whole_matrices_stays_exact(ranks):
+    def build():
+        model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
+        torch.manual_seed(0)
+        for p in model.double().parameters():
+            nn.init.normal_(p)
+        return model, torch.optim.Muon(model.parameters())
+
+    def job():
+        check(
+            build=build,
+            batch=lambda call, rank: same_rows(call),
+            mode=spmd.TensorParallel(),
+            calls=2,
+        )
+
+    ranks(2).run(job)
+
+
+def test_one_rank_runs_the_plain_step_and_checks_the_plan():
+    mode = spmd.TensorParallel(plan={"0": "colwise"}, sequence_parallel=True)
+    assert (mode.data_rank, mode.data_size) == (0, 1)
+    check(mode=mode, calls=2)
+    with pytest.raises(spmd.PartitionError, match="'fc' in `plan` matches no module"):
+        check(mode=spmd.TensorParallel(plan={"fc": "colwise"}))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"size": 0}, ValueError, "`size` must be at least 1"),
+        ({"plan": ["fc"]}, TypeError, "`plan` must be a dict"),
+        ({"plan": {0: "colwise"}}, TypeError, "must be module patterns"),
+        ({"plan": {"fc": "column"}}, ValueError, r"`plan\['fc'\]` must be one of 'colwise'"),
+        ({"sequence_parallel": "yes"}, TypeError, "`sequence_parallel` must be True or False"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=message):
+        spmd.TensorParallel(**options)

@@ -11,6 +11,7 @@ import sympy
 from torch import fx
 
 from spmd import ir
+from spmd._torch.tracing import graph_module
 from spmd.partition.axis import Axis
 from spmd.partition.call import user_line
 from spmd.partition.layout import Layout, Shown
@@ -56,7 +57,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
             f"all of it.{user_line(node)}",
             stacklevel=2,
         )
-    result = fx.GraphModule(gm, local)
+    result = graph_module(local, gm)
     result.meta.update(gm.meta)
     # The check keeps the whole plan alive, so only a step that can need it has one.
     can_be_ragged = any(axis.strategy.joins_batches for axis in axes) and any(

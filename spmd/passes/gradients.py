@@ -110,9 +110,11 @@ def order_gradients(gm: fx.GraphModule, context: Context) -> None:
         gradient.chain[0].meta["ready"] = max((number[node] for node in nodes), default=0)
 
 
-def _group(gradients: list[_Gradient], context: Context) -> list[_Bucket]:
+def _group(gradients: list[_Gradient], context: Context, sharded_model: bool) -> list[_Bucket]:
     total = sum(nbytes(gradient.source) for gradient in gradients)
-    enough = context.bucket_bytes or min(max(total // 16, 2**20), 16 * 2**20)
+    # Each bucket makes the ranks wait for each other. Only a sharded model pays that for memory.
+    least = 2**20 if sharded_model else 8 * 2**20
+    enough = context.bucket_bytes or min(max(total // 16, least), 16 * 2**20)
 
     def ready(gradient: _Gradient) -> int:
         return int(gradient.chain[0].meta.get("ready", 0))
@@ -205,12 +207,10 @@ def _fills(
 
 
 def _keeps_shards(graph: fx.Graph, gradients: list[_Gradient], effects: Effects) -> bool:
-    """Whether the gradients' shards get lasting memory, which cannot fragment the heap.
+    """Whether a sharded model's gradients get lasting memory, which cannot fragment the heap.
 
-    A sharded model leaves that memory to its activations, unless it is large and they are small.
+    That memory is left to the activations, unless it is large and they are small.
     """
-    if not any(node.meta.get("purpose") == "parameter" for node in graph.nodes):
-        return True
     if (shards := sum(nbytes(each.chain[-1]) for each in gradients)) < _FRAGMENTING_BYTES:
         return False
     saved = {
@@ -238,13 +238,14 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
         for stretch in stretches(graph)
         for node in stretch
     }
-    lease_results = _keeps_shards(graph, gradients, effects)
+    sharded_model = any(node.meta.get("purpose") == "parameter" for node in graph.nodes)
+    lease_results = not sharded_model or _keeps_shards(graph, gradients, effects)
 
     def call(before: fx.Node, name: str, *args: Any, **meta: Any) -> tuple[fx.Node, list[fx.Node]]:
         with graph.inserting_before(before):
             return insert_call(gm, f"bucket_{name}", *args, **meta)
 
-    buckets = _group(gradients, context)
+    buckets = _group(gradients, context, sharded_model)
     plans = [(bucket, _fills(bucket, ends)) for bucket in buckets]
     started = []
     for bucket, fills in plans:

@@ -11,6 +11,14 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One worker runs all tests that start ranks, so that only one such job runs at a time."""
+    for item in items:
+        if "ranks" in item.fixturenames or {"Pool", "subprocess"} & vars(item.module).keys():
+            item.add_marker(pytest.mark.xdist_group("ranks"))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -61,10 +61,31 @@ class Counting:
         return gm.forward
 
 
+ELSEWHERE = "on another stage"
+
+
+def over_stages(data):
+    """A snapshot with what other stages hold filled in. Collective."""
+
+    def filled(ours, others):
+        if isinstance(ours, dict):
+            return {key: filled(ours[key], [each[key] for each in others]) for key in ours}
+        if isinstance(ours, list):
+            return [filled(item, [each[i] for each in others]) for i, item in enumerate(ours)]
+        held = (each for each in (ours, *others) if not isinstance(each, str) or each != ELSEWHERE)
+        return next(held, ELSEWHERE)
+
+    others = [None] * dist.get_world_size()
+    dist.all_gather_object(others, data)
+    return filled(data, others)
+
+
 def snapshot(value):
     """Plain, whole data that `assert_same` can compare."""
     if isinstance(value, torch.Tensor):
         value = value.detach()
+        if value.is_meta:
+            return ELSEWHERE
         return (value.full_tensor() if isinstance(value, DTensor) else value).clone()
     if isinstance(value, nn.Module):
         return snapshot(dict(value.named_parameters()) | dict(value.named_buffers()))
@@ -173,8 +194,9 @@ def check(
     **options,
 ):
     """`between(call, *objects)` runs after each call. Returns the compiled side's objects."""
-    rank, size = rank_and_size()
     mode = mode or spmd.DTensorExpandMode()
+    rank, size = mode.data_rank, mode.data_size
+    is_staged = "PipelineParallel" in repr(mode) and dist.is_initialized()
     compiled = spmd.compile(parallel_mode=mode, backend=backend, **options)(step)
     ours, theirs = build(), build()
     is_joined = len(mode.joined_ranks) > 1
@@ -184,7 +206,8 @@ def check(
         expected = plain(*theirs, *whole)
         actual = compiled(*ours, *batch(call, rank))
         assert_same(snapshot(actual), snapshot(expected), tol, f"call {call}: result")
-        assert_same(snapshot(ours), snapshot(theirs), tol, f"call {call}: objects")
+        held = over_stages(snapshot(ours)) if is_staged else snapshot(ours)
+        assert_same(held, snapshot(theirs), tol, f"call {call}: objects")
         if between is not None:
             between(call, *ours)
             between(call, *theirs)

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 
 from spmd._torch import tracing
+from spmd._torch.autograd import has_own_backward
 from spmd.capture import aliasing, functional
 from spmd.capture.aliasing import Memory, View
 from spmd.capture.builder import Builder, Value, is_random, named_arguments, same_sizes
@@ -69,6 +70,11 @@ class Recorder(tracing.DispatchMode):
                     "Pass it as an argument, or keep it on a module.",
                 )
             tensor = self._stray(tensor)
+        if self.differentiable and has_own_backward(tensor):
+            self._origins.refuse(
+                "uses an autograd.Function or a gradient hook, which a Pipe would drop",
+                "Use spmd.PipelineParallel, which follows the backward pass too.",
+            )
         return self._views[id(tensor)][1]
 
     def value(self, tensor: torch.Tensor) -> Value:
@@ -133,9 +139,17 @@ class Recorder(tracing.DispatchMode):
 
     def _values(self, tree: Any) -> Any:
         def lower(arg: Any) -> Any:
-            return self.value(arg) if isinstance(arg, torch.Tensor) else arg
+            if not isinstance(arg, torch.Tensor):
+                return arg
+            if self._stops_gradient(arg):
+                return self.builder.emit(aten.detach.default, self.value(arg))
+            return self.value(arg)
 
         return fx.node.map_aggregate(tree, lower)
+
+    def _stops_gradient(self, tensor: torch.Tensor, op: Any = None) -> bool:
+        is_cut = op in (aten.detach.default, aten.detach_.default) or not torch.is_grad_enabled()
+        return self.differentiable and tensor.requires_grad and is_cut
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "c10d":
@@ -225,6 +239,11 @@ class Recorder(tracing.DispatchMode):
             values, result = values if isinstance(values, list) else [values], targets
         for target, value in zip(targets, values, strict=True):
             self._check_fit(op, target, value)
+            if self._stops_gradient(target) and not target.is_leaf:
+                self._origins.refuse(
+                    "changes an activation in place under no_grad, which a Pipe cannot follow",
+                    "Use spmd.PipelineParallel, or compute a new tensor.",
+                )
             self.write(target, functional.converted(self.builder, value, target))
         return None if not returns else result[0] if returns == 1 else tuple(result)
 
@@ -243,6 +262,8 @@ class Recorder(tracing.DispatchMode):
     def _view(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         base, *rest = args
         parent = self.view(base)
+        if self._stops_gradient(base, op):
+            parent = View(parent.memory, parent, aten.detach.default, origin=self.builder.origin)
         if torch.Tag.inplace_view in op.tags and op not in _IDENTITIES:
             pure = functional.pure_form(op)
             if pure is None or not pure.is_view:

@@ -31,7 +31,7 @@ from spmd.checkpoint.objects import (
 from spmd.checkpoint.weights import Weights, check_shape, listed, overwrite
 from spmd.errors import CheckpointError
 from spmd.ranks import Channel
-from spmd.sharded import current, follow_successors, sources
+from spmd.sharded import current, follow_successors, sources, stages
 from spmd.sharded.layout import Layout, layout_of
 
 _ACTIVITY = "spmd.load"
@@ -196,6 +196,10 @@ class _Loader:
                 self.fills.append(lambda: overwrite(old, source))
                 self._unfilled.add(id(old))
                 return old
+            if source.shape and stages.is_absent(parameter):
+                value = torch.empty(source.shape, dtype=dtype, device="meta")
+                like_it = old if old is not None and fits else parameter if full else value
+                return stages.absent(value, layout_of(like_it))
             if full and waiting:
                 value = torch.empty(source.shape, dtype=dtype, device="meta")
                 sources.bind(value, [], source)

@@ -28,6 +28,7 @@ from spmd.checkpoint.objects import (
     state_of,
 )
 from spmd.errors import CheckpointError
+from spmd.mesh import ranks_along
 from spmd.ranks import Channel
 from spmd.sharded import current, local, needs_sync, sources
 from spmd.sharded.layout import boxes, layout_of
@@ -135,11 +136,9 @@ class _Snapshot:
             tensor, _, source = self._shared[key]
             writer = min(ranks, key=load.__getitem__)
             if layout := layout_of(tensor):
-                mesh = layout.mesh
-                copies = [d for d, each in enumerate(layout.placements) if each.is_replicate()]
-                mine = control.rank in ranks and all(
-                    mesh.get_local_rank(d) == turn % mesh.size(d) for d in copies
-                )
+                dims = [d for d, each in enumerate(layout.placements) if each.is_replicate()]
+                copies = [rank for rank in ranks_along(layout.mesh, dims) if rank in ranks]
+                mine = control.rank in copies and control.rank == copies[turn % len(copies)]
             else:
                 mine = control.rank == writer
                 load[writer] += tensor.numel() * tensor.element_size() * (len(ranks) > 1)

@@ -9,7 +9,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd.mesh import fit_sizes
 from spmd.modes.base import PlacingMode
-from spmd.partition import Strategy
+from spmd.modes.pipeline import PipelineParallel, without_ranks
+from spmd.partition import Axis, Partitioned, Strategy
 
 
 class Hybrid(PlacingMode):
@@ -31,7 +32,12 @@ class Hybrid(PlacingMode):
                 )
             if mode._given_mesh is not None:
                 raise ValueError(f"{mode!r} has a `mesh`. Give the whole mesh to Hybrid instead.")
-        batch_dims = {mode.input_batch_dim for mode in modes}
+        stages = [dim for dim, mode in enumerate(modes) if isinstance(mode, PipelineParallel)]
+        if len(stages) > 1:
+            raise ValueError(f"Hybrid takes one PipelineParallel, not {len(stages)}.")
+        self._pipeline = next(iter(stages), None)
+        with_data = [mode for mode in modes if mode._strategies(1)[0].batches != "same"]
+        batch_dims = {mode.input_batch_dim for mode in with_data or modes}
         if len(batch_dims) > 1:
             raise ValueError(f"Hybrid's modes differ in `input_batch_dim`: {sorted(batch_dims)}.")
         sizes = tuple(mode._sizes[0] for mode in modes)
@@ -50,6 +56,17 @@ class Hybrid(PlacingMode):
 
     def _strategies(self, ndim: int) -> Sequence[Strategy]:
         return [mode._strategies(1)[0] for mode in self.modes]
+
+    def _axes(self, gm: fx.GraphModule, mesh: DeviceMesh) -> list[Axis]:
+        axes = enumerate(super()._axes(gm, mesh))
+        return [without_ranks(axis) if dim == self._pipeline else axis for dim, axis in axes]
+
+    def partition(self, gm: fx.GraphModule) -> Partitioned:
+        partitioned = super().partition(gm)
+        for dim, mode in enumerate(self.modes):
+            if isinstance(mode, PipelineParallel):
+                return mode._cut(partitioned, self, dim)
+        return partitioned
 
     def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
         for mode in self.modes:

@@ -19,7 +19,8 @@ from spmd.capture.reads import TensorRead
 from spmd.capture.scalars import Expr
 from spmd.errors import RankError
 from spmd.ir import Role
-from spmd.ranks import Channel, name_ranks
+from spmd.passes.signature import signature
+from spmd.ranks import Channel, channel, name_ranks
 from spmd.runtime.program import Program
 
 _JOINED = (
@@ -52,7 +53,7 @@ class Facts:
         self._program = program
         self._is_joined = len(program.joined) > 1
         sources = program.captured.graph.sources
-        used = [(i, sources[i.name]) for i in program.inputs.values() if i.name in program.used]
+        used = [(i, sources[i.name]) for i in program.inputs if i.name in program.used]
         self._scalars: list[Expr] = [s for i, s in used if i.role is Role.SCALAR]  # type: ignore[misc]
         self._groups = program.batch_groups
         self._batches: list[Any] = [s for i, s in used if i.role is Role.BATCH]
@@ -65,12 +66,11 @@ class Facts:
             if isinstance(source, Tensor)
         ]
         self._checksums: dict[TensorRead, tuple[Tensor, tuple[int, int], int]] = {}
-        self._fixed: int | None = None
+        # Unlike any other rank's, until `check_programs` has found what the ranks have in common.
+        self._fixed = channel().rank
 
     def fingerprint(self, values: list[Any]) -> int:
         """Equal on all ranks only if `check_models` and `check_programs` would pass."""
-        if self._fixed is None:
-            self._fixed = digest([self._program.kinds, self._collectives(), self._literals()])
         given = self._given(values, thorough=False) if self._is_joined else []
         return digest([self._fixed, self._settings(values), given])
 
@@ -86,7 +86,8 @@ class Facts:
 
     @functools.cached_property
     def _baked(self) -> int:
-        return digest(self._program.literals + self._constants)
+        staged = self._program.staged
+        return digest([self._program.literals, self._constants, staged and staged.messages])
 
     def _batch(self, thorough: bool) -> list[str]:
         lines = []
@@ -100,7 +101,10 @@ class Facts:
 
     def _collectives(self) -> list[str]:
         assert self._program.executable is not None
-        return self._program.executable.signature.splitlines()
+        staged = self._program.staged
+        pieces = staged.loop.microbatches[0][1].pieces.values() if staged else ()
+        signatures = [self._program.executable.signature, *(signature(p.gm.graph) for p in pieces)]
+        return [line for each in signatures for line in each.splitlines()]
 
     def _literals(self) -> list[str]:
         return self._program.literals + self._constants if self._is_joined else []
@@ -141,15 +145,51 @@ class Facts:
                 _GROUPED,
                 self._groups,
             )
+        if self._program.staged is not None:
+            self._agree_on_stages(channel, step)
+
+    def _homes(self) -> dict[str, Any]:
+        staged = self._program.staged
+        return {name: home[:2] for name, home in staged.homes.items()} if staged else {}
+
+    def _agree_on_stages(self, channel: Channel, step: str) -> None:
+        """Pipelines with batches of different shapes may find different cuts. Rank 0's counts."""
+        digests = [
+            row[0] for row in channel.exchange(step, [digest(sorted(self._homes().items()))])
+        ]
+        if len(set(digests)) == 1:
+            return
+        held = channel.gather(step, self._homes() if channel.rank == 0 else None)[0]
+        if digests[channel.rank] != digests[0] and self._program.executable is None:
+            self._program.partition(held)
+        _compare(
+            channel,
+            step,
+            [f"{name} on stage {home[0]}" for name, home in sorted(self._homes().items())],
+            lambda ranks: f"{step} is cut otherwise on {ranks} than",
+            "Take the same branches, and give the same `split_spec`, on every rank.",
+        )
 
     def check_programs(self, channel: Channel, step: str, values: list[Any]) -> None:
-        _compare(
+        staged = self._program.staged
+        if staged is not None:
+            _compare(
+                channel,
+                step,
+                staged.messages,
+                lambda ranks: f"{step} would pass other values between stages on {ranks} than",
+                "Take the same branches, and give the mode the same arguments, on every rank.",
+                list(zip(*staged.peers, strict=True)),
+            )
+        collectives = _compare(
             channel,
             step,
             self._collectives(),
             lambda ranks: f"{step} would communicate otherwise on {ranks} than",
             "Take the same branches, and train the same parameters, on every rank.",
+            staged.peers if staged else (),
         )
+        self._fixed = digest([self._program.kinds, collectives, self._literals()])
         _compare(
             channel,
             step,

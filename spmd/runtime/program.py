@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,11 +22,15 @@ from spmd.mesh import groups_along
 from spmd.modes import ParallelMode, Partitioned
 from spmd.override import Override
 from spmd.passes.dedup import dedup_collectives
+from spmd.pipelining.pieces import compile_pieces
+from spmd.pipelining.program import Staged
 from spmd.runtime import transforms
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.executable import Executable
 from spmd.runtime.optimizers import forbid_unreduced_step
 from spmd.runtime.state import Slot, State, local_value
+from spmd.sharded import stages
+from spmd.sharded.layout import Layout
 from spmd.sizes import expression
 
 
@@ -58,21 +62,31 @@ class Program:
         self.joined = options.mode.joined_ranks
         self.batch_groups = _batch_groups(options.mode)
         self._options = options
-        gm, sources = captured.graph.gm, captured.graph.sources
-        self.inputs = ir.inputs(gm.graph)
-        self.used = {info.name for node, info in self.inputs.items() if node.users}
+        gm = captured.graph.gm
+        inputs = ir.inputs(gm.graph)
+        self.inputs = list(inputs.values())
+        self.used = {info.name for node, info in inputs.items() if node.users}
         self.kinds = [
             [info.name, list(node.meta["val"].shape), str(node.meta["val"].dtype)]
-            for node, info in self.inputs.items()
+            for node, info in inputs.items()
             if info.role <= Role.BUFFER
         ]
         self.literals = _literals(gm.graph)
         output = gm.graph.output_node()
         results: list[ir.Result] = output.meta["results"]
-        shapes = [getattr(getattr(n, "meta", {}).get("val"), "shape", None) for n in output.args[0]]  # type: ignore[union-attr]
+        self._results = [getattr(n, "meta", {}).get("val") for n in output.args[0]]  # type: ignore[union-attr]
         self._accumulates = any(result.accumulating for result in results)
+        self._dropped = set(captured.dropped)
+        self._is_bound = False
+        reads = captured.graph.sources.items()
+        homes = {name: stages.home_of(r.value) for name, r in reads if isinstance(r, TensorRead)}
+        self.partition({name: home[:2] for name, home in homes.items() if home})
 
-        gm.meta["joined_ranks"] = self.joined
+    def partition(self, held: Mapping[str, Sequence[int]]) -> None:
+        """`held` has the stage, and the number of stages, of tensors that a pipeline has placed."""
+        captured, options = self.captured, self._options
+        gm, sources = captured.graph.gm, captured.graph.sources
+        gm.meta.update(joined_ranks=self.joined, models=list(captured.modules), stages=held)
         partitioned = options.mode.partition(gm)
         if not isinstance(partitioned, Partitioned):
             raise TypeError(
@@ -80,12 +94,20 @@ class Program:
                 f"partition returns, not {type(partitioned).__name__}."
             )
         self.partitioned = partitioned
-        self._wrapped = [(i, p, shapes[i]) for i, p in enumerate(partitioned.outputs) if p]
+        self.staged = partitioned if isinstance(partitioned, Staged) else None
+        homes, absent = (self.staged.homes, self.staged.absent) if self.staged else ({}, ())
+        shown = list(enumerate(zip(partitioned.outputs, self._results, strict=True)))
+        self._wrapped = [(i, p, val.shape) for i, (p, val) in shown if p and i not in absent]
+        self._absent = [(i, p, val) for i, (p, val) in shown if i in absent]
         entries = [
             (sources[info.name], info, placements)
-            for info, placements in zip(self.inputs.values(), partitioned.inputs, strict=True)
+            for info, placements in zip(self.inputs, partitioned.inputs, strict=True)
         ]
-        slots = [Slot(*e) for e in entries if e[1].role.is_state and isinstance(e[0], TensorRead)]  # type: ignore[arg-type]
+        slots = [
+            Slot(source, info, placements, homes.get(info.name))
+            for source, info, placements in entries
+            if info.role.is_state and isinstance(source, TensorRead)
+        ]
         self.state = State(captured, slots, options.mode)
         self._state: list[Source] = [source for source, info, _ in entries if info.role.is_state]
         self._rest = [self._feeder(*entry) for entry in entries if not entry[1].role.is_state]
@@ -94,8 +116,6 @@ class Program:
             for index, (source, info, _) in enumerate(entries[len(self._state) :])
             if info.name in captured.graph.written
         ]
-        self._dropped = set(captured.dropped)
-        self._is_bound = False
 
     def _feeder(self, source: Any, info: ir.Input, placements: Any) -> Callable[[list[Any]], Any]:
         """A function from the tape's values to a placeholder's value."""
@@ -123,15 +143,39 @@ class Program:
 
         `tuned` builds a whole step with the user's passes and budget, from its graph and state.
         """
-        options, gm = self._options, self.partitioned.gm
+        del self.captured.graph.gm  # it takes megabytes, and only partitioning reads it
+        gm = self.partitioned.gm
         for node in list(gm.graph.nodes):
             if ir.is_write(node) and node.args[0] is node.args[1]:
                 gm.graph.erase_node(node)
         dedup_collectives(gm)
         flat_state = self._flat_state()
         sources = dict(zip(map(id, flat_state), self._state, strict=True))
-        gm = transforms.apply_overrides(gm, flat_state, options.overrides, self.captured.fake_mode)
+        gm, module = self._transformed(gm, flat_state)
         self._state = [sources.get(id(tensor), tensor) for tensor in flat_state]
+        once = self.captured.runs_once
+        if self.staged is not None:
+            compile_pieces(self.staged.loop, self._transformed_piece, None if once else backend)
+        if not transforms.is_graph(module):
+            self.executable = transforms.Opaque(module, gm)
+        elif tuned is not None and self.staged is None:
+            self.executable = tuned(module, flat_state)
+        else:
+            self.executable = Executable(module, backend, pool, once=once)
+        self.captured.seal()
+        self.compiled = Compiled(module, None, None, flat_state)
+
+    def _transformed_piece(
+        self, gm: fx.GraphModule
+    ) -> tuple[Callable[..., Any], bool, list[Tensor]]:
+        state: list[Tensor] = []
+        _, module = self._transformed(gm, state)
+        return module, transforms.is_graph(module), state
+
+    def _transformed(self, gm: fx.GraphModule, state: list[Tensor]) -> tuple[fx.GraphModule, Any]:
+        """The graph after the overrides and the mode, and what `gm_transformation` makes of it."""
+        options = self._options
+        gm = transforms.apply_overrides(gm, state, options.overrides, self.captured.fake_mode)
         name = f"{type(options.mode).__name__}.transform_and_compile"
         module = gm = transforms.checked(options.mode.transform_and_compile(gm), name)
         if options.gm_transformation is not None:
@@ -142,14 +186,7 @@ class Program:
                 )
             if isinstance(module, fx.GraphModule) and "forward" not in vars(module):
                 module.recompile()
-        if transforms.is_graph(module) and tuned is not None:
-            self.executable = tuned(module, flat_state)
-        elif transforms.is_graph(module):
-            self.executable = Executable(module, backend, pool, once=self.captured.runs_once)
-        else:
-            self.executable = transforms.Opaque(module, gm)
-        self.captured.seal()
-        self.compiled = Compiled(module, None, None, flat_state)
+        return gm, module
 
     @property
     def is_ready(self) -> bool:
@@ -195,6 +232,8 @@ class Program:
                     target.copy_(rest[index])
             for index, placements, shape in self._wrapped:
                 outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
+            for index, placements, like in self._absent:
+                outputs[index] = stages.absent(like, placements and Layout(mode.mesh, placements))  # type: ignore[arg-type]
             result = captured.finish(outputs, values)
         if self._accumulates and mode.mesh is not None and mode.mesh.size() > 1:
             for opt in captured.all_optimizers:

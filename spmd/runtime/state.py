@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from spmd import ir, sharded
@@ -17,6 +17,10 @@ from spmd.capture.reads import Read, TensorRead
 from spmd.errors import TraceError
 from spmd.ir import Role
 from spmd.modes import ParallelMode
+from spmd.ranks import channel
+from spmd.sharded import outside, sources, stages
+
+_ACTIVITY = "laying out the state"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,17 @@ class Slot:
     read: TensorRead
     info: ir.Input
     placements: Any
+    home: stages.Home | None = None  # if one stage of a pipeline holds it
+
+    @property
+    def is_here(self) -> bool:
+        return self.home is None or channel().rank in self.home.ranks
+
+    @property
+    def is_absent(self) -> bool:
+        """Whether its values are on other ranks, if anywhere."""
+        tensor = self.read.value
+        return tensor.is_meta and not self.needs_sync and not sources.source_of(tensor, [])
 
     @property
     def needs_sync(self) -> bool:
@@ -35,7 +50,10 @@ class Slot:
     def is_laid_out(self) -> bool:
         tensor = self.read.value
         placements = tuple(tensor.placements) if isinstance(tensor, DTensor) else None
-        return not tensor.is_meta and placements == (self.placements and tuple(self.placements))
+        if self.info.role <= Role.BUFFER and stages.home_of(tensor) != self.home:
+            return False
+        is_placed = not tensor.is_meta if self.is_here else self.is_absent
+        return is_placed and placements == (self.placements and tuple(self.placements))
 
 
 class State:
@@ -54,17 +72,25 @@ class State:
     def adopt(self, unsynced: set[int]) -> None:
         """Lays the tensors out. Those at the given indices take rank 0's values. Collective."""
         slots = list(self.slots.values())
-        if not unsynced and all(slot.is_laid_out for slot in slots):
+        moves = _moves(slots)
+        is_moving = unsynced or any(move.travels for move in moves)
+        if not is_moving and all(slot.is_laid_out for slot in slots):
             return
+        modules = {name: read.value for name, read in self._captured.modules.items()}
+        if marked := [slot for slot in slots if slot.home and slot.info.role <= Role.BUFFER]:
+            _support_calls(modules, marked)
         tensors = sharded.adopt(
-            {name: read.value for name, read in self._captured.modules.items()},
+            modules,
             [slot.read.value for slot in slots],
             [slot.placements for slot in slots],
             self._mode.mesh,
             self._mode.device,
             [index in unsynced for index in range(len(slots))],
+            moves,
         )
         for slot, tensor in zip(slots, tensors, strict=True):
+            if slot.info.role <= Role.BUFFER:
+                stages.set_home(tensor, slot.home)
             if tensor is not slot.read.value:
                 slot.read.forms.append(slot.read.form(tensor))
                 for read in (slot.read, *slot.read.aliases):
@@ -81,7 +107,9 @@ class State:
                     "  Read it from the model inside the step."
                 )
         spans = sorted(
-            (*_span(sharded.local(slot.read.value)), slot.info.name) for slot in self.slots.values()
+            (*_span(sharded.local(slot.read.value)), slot.info.name)
+            for slot in self.slots.values()
+            if slot.is_here
         )
         written = self._captured.graph.written
         previous = ("", 0, 0, "")
@@ -94,6 +122,34 @@ class State:
                 )
             if span[0] != previous[0] or span[2] > previous[2]:
                 previous = span
+
+
+def _moves(slots: list[Slot]) -> list[stages.Move]:
+    """Finds out which ranks hold what this one lacks. Collective."""
+    control = channel()
+    absent = [slot.info.name for slot in slots if slot.is_absent]
+    if not any(count for (count,) in control.exchange(_ACTIVITY, [len(absent)])):
+        return [stages.Move(slot.is_here) for slot in slots]
+    lacking = [set(names) for names in control.gather(_ACTIVITY, absent)]
+    moves = []
+    for slot in slots:
+        holders = tuple(r for r, names in enumerate(lacking) if slot.info.name not in names)
+        holders = holders if len(holders) < control.size else ()
+        wanted = slot.home.ranks if slot.home else range(control.size)
+        travels = bool(holders) and not set(holders).issuperset(wanted)
+        moves.append(stages.Move(slot.is_here, holders, travels))
+    return moves
+
+
+def _support_calls(modules: dict[str, nn.Module], marked: list[Slot]) -> None:
+    """Hooks the modules above a stage's tensors, while these look alike on all ranks."""
+    before = [stages.home_of(slot.read.value) for slot in marked]
+    for slot in marked:
+        stages.set_home(slot.read.value, slot.home)
+    for name, module in modules.items():
+        outside.support_calls(name, module)
+    for slot, home in zip(marked, before, strict=True):
+        stages.set_home(slot.read.value, home)
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int]:

@@ -1,0 +1,179 @@
+"""Decides where a step is cut: at the user's marks, or where the stages cost about the same."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from spmd import ir
+from spmd.errors import PartitionError
+from spmd.partition.call import origin
+from spmd.passes.blocks import block
+from spmd.pipelining import costs
+from spmd.pipelining.marks import SplitPoint, hint
+
+Point = tuple[str, str]  # the kind of an event, and its module
+
+
+@dataclass(frozen=True)
+class Cuts:
+    by_tick: Sequence[int]  # the stage that each tick of the timeline lies in
+
+    @property
+    def stages(self) -> int:
+        return max(self.by_tick) + 1
+
+    def stage_of(self, node: fx.Node) -> int:
+        return self.by_tick[origin(node).tick]
+
+
+def _inside(path: str, module: str) -> bool:
+    return path == module or path.startswith(f"{module}.")
+
+
+def _parameters(graph: fx.Graph) -> dict[fx.Node, str]:
+    return {n: i.name for n, i in ir.inputs(graph).items() if i.role is ir.Role.PARAMETER}
+
+
+def _owners(graph: fx.Graph) -> set[str]:
+    """The modules that have parameters, of their own or in their children."""
+    paths = (name.split(".") for name in _parameters(graph).values())
+    return {".".join(parts[:count]) for parts in paths for count in range(1, len(parts))}
+
+
+def cuts_at(gm: fx.GraphModule, points: Collection[Point], marks: bool = True) -> Cuts:
+    """A model that is called again passes through the same stages again."""
+    owners = _owners(gm.graph)
+    by_tick, stage = [0], 0
+    started: dict[str, int] = {}
+    passed: set[Point] = set()
+    for kind, module, depth in gm.meta["timeline"]:
+        if kind == "enter" and not depth and module in owners:
+            stage, passed = started.setdefault(module, stage), set()
+        if kind == "split":
+            stage += marks
+        elif (kind, module) in points and (kind, module) not in passed:
+            passed.add((kind, module))
+            stage += 1
+        by_tick.append(stage)
+    return Cuts(by_tick)
+
+
+def named_points(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> list[Point]:
+    """A name counts from the model, or from the step's argument."""
+    called = list(dict.fromkeys(e.module for e in gm.meta["timeline"] if e.kind == "enter"))
+    roots = [f"{root}." for root in gm.meta["models"]]
+    points = []
+    for name, point in spec.items():
+        matches = ([m for m in called if _inside(m, root + name)] for root in (*roots, ""))
+        found = next(filter(None, matches), None)
+        if not found:
+            names = [m.removeprefix(root) for root in roots for m in called if m.startswith(root)]
+            raise PartitionError(
+                f"`split_spec` names {name!r}, but the step calls no such module."
+                + hint(name, names)
+            )
+        # A list is never called itself, so its first or last member stands for it.
+        depth = min(module.count(".") for module in found)
+        outermost = [module for module in found if module.count(".") == depth]
+        points.append((point.value, outermost[0 if point is SplitPoint.BEGINNING else -1]))
+    return points
+
+
+def first_uses(graph: fx.Graph, cuts: Cuts) -> dict[fx.Node, int]:
+    """The first stage to compute with each parameter. A penalty on all weights does not count."""
+    found = {}
+    for node in _parameters(graph):
+        users = [user for user in node.users if origin(user).phase != "update"]
+        if users := [user for user in users if origin(user).module] or users:
+            found[node] = min(map(cuts.stage_of, users))
+    return found
+
+
+def _blocks(gm: fx.GraphModule, weights: Mapping[str, int], stages: int) -> list[str]:
+    """The model's repeated blocks, in the order of their calls; failing those, its children."""
+    owners = _owners(gm.graph)
+    entered = dict.fromkeys(e.module for e in gm.meta["timeline"] if e.kind == "enter")
+    called = [module for module in entered if module in owners]
+
+    def numbered(within: str) -> list[str]:
+        rests = (m[len(within) :] for m in called if m.startswith(within))
+        return [within + each for each in dict.fromkeys(map(block, rests)) if each]
+
+    def opened(module: str) -> list[str]:
+        """A block that no stage has room for is replaced by the blocks in it."""
+        inner = numbered(f"{module}.")
+        weight = sum(each for path, each in weights.items() if _inside(path, module))
+        if len(inner) < 2 or weight * stages <= sum(weights.values()):
+            return [module]
+        return [leaf for each in inner for leaf in opened(each)]
+
+    blocks = [leaf for each in numbered("") for leaf in opened(each)]
+    if blocks:
+        return blocks
+    return [m for m in called if not any(other.startswith(f"{m}.") for other in called)]
+
+
+def _balance(weights: Sequence[int], stages: int) -> list[int]:
+    """The stage of each unit, such that the costliest stage is as cheap as it can be."""
+
+    def ends_under(limit: int) -> list[int] | None:
+        """From the back, since early stages hold the most activations."""
+        found, load, stage = [], 0, stages - 1
+        for index in reversed(range(len(weights))):
+            if found and (load + weights[index] > limit or index < stage):
+                load, stage = 0, stage - 1
+            load += weights[index]
+            found.append(stage)
+        return found[::-1] if stage == 0 else None
+
+    low, high = max(weights), sum(weights)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if ends_under(middle) else (middle + 1, high)
+    return ends_under(low) or []
+
+
+def automatic_cuts(gm: fx.GraphModule, stages: int, known: Mapping[str, int]) -> Cuts:
+    """`known` has the stages that hold parameters already. If that is all of them, they stay."""
+    graph = gm.graph
+    computed = [n for n in graph.nodes if n.op == "call_function" and origin(n).phase != "update"]
+    cost = {node: costs.cost(node) for node in computed}
+    by_module: dict[str, int] = {}
+    for node, each in cost.items():
+        by_module[origin(node).module] = by_module.get(origin(node).module, 0) + each
+    blocks = _blocks(gm, by_module, stages)
+    lasts = {name.rpartition(".")[0]: name for name in blocks}.values()
+    points = {*(("enter", name) for name in blocks), *(("exit", name) for name in lasts)}
+    sections = cuts_at(gm, points, marks=False)
+    uses = first_uses(graph, sections)
+    # A unit is a section with parameters of its own, and the sections after it that have none.
+    starts = sorted(set(uses.values()))
+    counts = itertools.accumulate(section in starts for section in range(sections.stages))
+    unit_of = [max(count - 1, 0) for count in counts]
+
+    names = _parameters(graph)
+    if uses and all(names[node] in known for node in uses):
+        held = [0] * len(starts)
+        for node, section in uses.items():
+            held[unit_of[section]] = max(held[unit_of[section]], known[names[node]])
+        stage_of = list(itertools.accumulate(held, max))
+    elif min(len(blocks), len(starts)) < stages:
+        raise PartitionError(
+            f"The pipeline has {stages} stages, but the model has "
+            f"{min(len(blocks), len(starts))} blocks to share among them"
+            f"{': ' if blocks else ''}{', '.join(blocks[:8])}.\n"
+            "  Use fewer stages, or say where to cut with `split_spec` or pipe_split()."
+        )
+    else:
+        weights = [0] * len(starts)
+        for node, each in cost.items():
+            weights[unit_of[sections.stage_of(node)]] += each
+        for node, section in uses.items():
+            if any(origin(user).phase == "update" for user in node.users):
+                weights[unit_of[section]] += costs.update_cost(node)
+        stage_of = _balance(weights, stages)
+    return Cuts([stage_of[unit_of[section]] for section in sections.by_tick])

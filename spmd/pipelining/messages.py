@@ -1,0 +1,97 @@
+"""Sends tensors from one rank of a pipeline to another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from spmd._torch.distributed import resolve_group
+from spmd._torch.ops import depends_on_data
+from spmd.errors import PartitionError
+from spmd.partition.call import user_line
+from spmd.partition.extents import Extent, Shape, shape_of
+
+Sizes = dict[sympy.Expr, int]  # the value of each symbol, in one call
+_SLOT = 16  # bytes for each scalar in a message, which aligns any dtype
+
+
+class Spec(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(node: fx.Node) -> Spec:
+        val = node.meta["val"]
+        if not isinstance(val, Tensor) or any(map(depends_on_data, shape_of(val))):
+            raise PartitionError(
+                "A value whose size depends on data would have to pass from one stage to another."
+                f"{user_line(node)}\n  Cut elsewhere, or keep its size fixed with a mask."
+            )
+        return Spec(shape_of(val), val.dtype, val.device)
+
+    def empty(self, sizes: Sizes, device: torch.device | None = None) -> Tensor:
+        shape = [evaluate(size, sizes) for size in self.shape]
+        return torch.empty(shape, dtype=self.dtype, device=device or self.device)
+
+
+def evaluate(size: Extent, sizes: Sizes) -> int:
+    if isinstance(size, int):
+        return size
+    if size not in sizes:
+        sizes[size] = int(size.xreplace({key: sympy.Integer(n) for key, n in sizes.items()}))
+    return sizes[size]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+class Pending(NamedTuple):
+    """A message on its way."""
+
+    works: list[Any]
+    tensors: list[Tensor]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
+
+
+class Link:
+    """The process group of one pipeline. A message's scalars travel together, the rest singly."""
+
+    def __init__(self, group: str, device: torch.device) -> None:
+        self._name, self._device = group, device
+
+    def _start(self, verb: str, tensors: list[Tensor], rank: int, tag: int) -> Pending:
+        start = getattr(resolve_group(self._name), verb)
+        return Pending([start([_bytes(t)], rank, tag) for t in tensors if t.numel()], tensors)
+
+    def send(self, values: Sequence[Tensor], rank: int, tag: int) -> Pending:
+        scalars = [value for value in values if not value.ndim]
+        packed = torch.zeros(len(scalars), _SLOT, dtype=torch.uint8, device=self._device)
+        for slot, value in zip(packed, scalars, strict=True):
+            slot.view(value.dtype)[0] = value
+        dense = [
+            v.to(self._device).resolve_conj().resolve_neg().contiguous() for v in values if v.ndim
+        ]
+        return self._start("send", [packed, *dense], rank, tag)
+
+    def listen(self, specs: Sequence[Spec], sizes: Sizes, rank: int, tag: int) -> Pending:
+        dense = [spec.empty(sizes, self._device) for spec in specs if spec.shape]
+        shape = len(specs) - len(dense), _SLOT
+        packed = torch.empty(shape, dtype=torch.uint8, device=self._device)
+        return self._start("recv", [packed, *dense], rank, tag)
+
+    def receive(self, specs: Sequence[Spec], pending: Pending) -> list[Tensor]:
+        pending.wait()
+        slots, dense = iter(pending.tensors[0]), iter(pending.tensors[1:])
+        return [
+            (next(dense) if spec.shape else next(slots).view(spec.dtype)[0].clone()).to(spec.device)
+            for spec in specs
+        ]

@@ -1,0 +1,349 @@
+"""Turns one rank's graph into the graph of one microbatch, with the partitioner's rules.
+
+Microbatches are to the partitioner what ranks with joined batches are. In its result, a node with
+`meta["each"]` runs for every microbatch and the others run once. `take_rows` leads from the second
+kind to the first, and `combine` back.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd import collectives, ir
+from spmd.errors import PartitionError
+from spmd.ir import Role
+from spmd.partition.axis import Axis, Strategy
+from spmd.partition.call import Call, origin, user_line
+from spmd.partition.emit import Emitter
+from spmd.partition.layout import Home, Layout
+from spmd.partition.localize import localize
+from spmd.partition.noise import shared_bernoulli
+from spmd.partition.placement import REPLICATE, Partial, Shard, communicates
+from spmd.partition.plan import Step, is_item
+from spmd.partition.propagate import elements, propagate
+from spmd.partition.refine import refine
+from spmd.partition.reshard import reshard
+from spmd.partition.rule import Rule
+from spmd.partition.rules.elementwise import pointwise
+from spmd.partition.rules.layers import NONE
+from spmd.partition.rules.shapes import along
+from spmd.passes.compute.rewriting import emitter
+from spmd.passes.effects import drop_dead_nodes, is_collective
+
+aten = torch.ops.aten
+_JOINED = Strategy("joined")
+_FITTED = (aten.arange.default, aten.empty.memory_format, aten.reshape.default)
+
+
+class MixesRows(PartitionError):
+    """The step needs a value of the whole batch before it can go on with any row."""
+
+    __module__ = "spmd"
+
+
+@dataclass(frozen=True)
+class Combine:
+    """How the microbatches' values make the whole batch's."""
+
+    kind: str  # that of a `Partial`; "rows" to join them; "only" if there is one microbatch
+    order: float = 0
+    dim: int = 0
+    blocks: Any = 1
+
+
+def combine(value: Tensor) -> Tensor:
+    """The target of a node that has a `Combine` in `meta["combine"]`."""
+    raise NotImplementedError("the pipeline's loop does this")
+
+
+def take_rows(
+    value: Tensor, first: int, count: int, rows: int, dim: int, blocks: int = 1
+) -> Tensor:
+    """A copy of what belongs to `count` of the batch's `rows`, in each block of a dimension."""
+    run = value.shape[dim] // blocks
+    start, length = run * first // rows, run * count // rows
+    piece = value.unflatten(dim, (blocks, run)).narrow(dim + 1, start, length)
+    return piece.clone(memory_format=torch.contiguous_format).flatten(dim, dim + 1)
+
+
+def only_first(value: Tensor, first: int) -> Tensor:
+    """A term that must count once."""
+    return torch.zeros_like(value) if first else value.clone()
+
+
+def reseed(seed: Tensor, first: int) -> Tensor:
+    return seed + first
+
+
+def is_random(node: fx.Node) -> bool:
+    return node.op == "call_function" and (_is_shared_noise(node) or Call(node).is_random)
+
+
+def _is_shared_noise(node: fx.Node) -> bool:
+    return node.target is shared_bernoulli
+
+
+def is_each(node: fx.Node) -> bool:
+    return bool(node.meta.get("each"))
+
+
+def copied(graph: fx.Graph) -> fx.Graph:
+    copy, nodes = fx.Graph(), {}  # type: ignore[var-annotated]
+    for node in graph.nodes:
+        nodes[node] = copy.node_copy(node, nodes.__getitem__)
+    return copy
+
+
+def descendants(graph: fx.Graph, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The sources, and all that is computed from them."""
+    found: set[fx.Node] = set()
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes) or is_source(node):
+            found.add(node)
+    return found
+
+
+def ancestors(graph: fx.Graph, is_sink: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """The sinks, and all that they are computed from."""
+    found: set[fx.Node] = set()
+    for node in reversed(graph.nodes):
+        if not found.isdisjoint(node.users) or is_sink(node):
+            found.add(node)
+    return found
+
+
+def _role(node: fx.Node) -> Role | None:
+    return node.meta["input"].role if "input" in node.meta else None
+
+
+def _batches(graph: fx.Graph) -> dict[fx.Node, int]:
+    """The batch tensors that the step reads, each with its number of rows, which this fixes."""
+    return {
+        node: int(node.meta["val"].shape[source.batch_dim])
+        for node, source in ir.inputs(graph).items()
+        if source.role is Role.BATCH and source.batch_dim is not None and node.users
+    }
+
+
+def batch_rows(graph: fx.Graph) -> tuple[int, str] | None:
+    """The number of rows that most of the batch's tensors have, and the name of the largest."""
+    batches = _batches(graph)
+    votes = Counter(rows for rows in batches.values() if rows != 1)  # one row may be broadcast
+    if not batches:
+        return None
+    chosen = max(batches, key=lambda node: (votes[batches[node]], elements(node.meta["val"])))
+    return batches[chosen], chosen.meta["input"].name
+
+
+def count_labels_first(graph: fx.Graph) -> None:
+    """Takes the divisor of a mean cross-entropy from the labels, and not from the loss's op."""
+    for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        for node in graph.find_nodes(op="call_function", target=op):
+            _, target, weight, reduction, ignored = node.args
+            for item in [user for user in node.users if user.args[1] == 1 and reduction != NONE]:
+                emit, dtype = emitter(node), item.meta["val"].dtype
+                counted = emit(aten.ne.Scalar, target, ignored)
+                if weight is not None:
+                    classes = emit(aten.mul.Tensor, target, counted)
+                    counted = emit(
+                        aten.mul.Tensor, emit(aten.index.Tensor, weight, [classes]), counted
+                    )
+                count = emit(aten.sum.default, counted)
+                item.replace_all_uses_with(emit(aten._to_copy.default, count, dtype=dtype))
+    drop_dead_nodes(graph)
+
+
+def _is_learned(node: fx.Node) -> bool:
+    """Whether a value from here needs the model, and so cannot be had before the loop."""
+    is_state = _role(node) in (Role.PARAMETER, Role.GRADIENT, Role.OPTIMIZER)
+    return is_state or bool(node.meta.get("costly"))
+
+
+def _add_first_row(graph: fx.Graph) -> fx.Node:
+    """A last placeholder, for the index of the microbatch's first row."""
+    with graph.inserting_before(next(n for n in graph.nodes if n.op != "placeholder")):
+        first = graph.placeholder("first_row")
+    first.meta.update(val=0, each=True, input=ir.Input(Role.SIZE, "first row"))
+    return first
+
+
+def _combine(value: fx.Node, how: Combine, val: Any) -> fx.Node:
+    node = value.graph.call_function(combine, (value,))
+    node.meta.update(combine=how, val=val, origin=origin(value), runtime=combine)
+    return node
+
+
+def whole_batch(graph: fx.Graph, is_foreign: Callable[[fx.Node], bool]) -> fx.Graph:
+    """One microbatch, which any step allows. What follows an update is left outside the loop."""
+    graph = copied(graph)
+    learned = descendants(graph, _is_learned)
+    of_batch = descendants(graph, lambda node: _role(node) is Role.BATCH)
+    needed = ancestors(graph, lambda n: origin(n).phase == "backward" and not is_collective(n))
+
+    def is_after(node: fx.Node) -> bool:
+        if node not in learned or node not in of_batch:
+            return False
+        is_total = is_collective(node) and node not in needed and not node.meta["val"].ndim
+        is_gradient = node.meta.get("purpose") == "gradient" or is_total or is_foreign(node)
+        return is_gradient or origin(node).phase == "update" or ir.is_write(node)
+
+    after = descendants(graph, lambda node: node.op == "output" or is_after(node))
+    each = (learned & of_batch) - after
+    _add_first_row(graph)
+    for node in [node for node in graph.nodes if node in each]:
+        node.meta["each"] = True
+        if outside := [user for user in node.users if user not in each]:
+            with graph.inserting_after(node):
+                whole = _combine(node, Combine("only"), node.meta["val"])
+            for user in outside:
+                user.replace_input_with(node, whole)
+    return graph
+
+
+class Microbatches:
+    """Raises `MixesRows` unless the batch can be taken in parts of those sizes."""
+
+    def __init__(self, graph: fx.Graph, sizes: Sequence[int]) -> None:
+        self._sizes = list(sizes)
+        graph = copied(graph)
+        self._prepare(graph)
+        plan = self._plan = propagate(graph, Layout(graph, [self._axis(0)]))
+        for step in plan.steps.values():
+            # A sum is taken at once, on the stage that makes its terms.
+            is_final = step.call.node.op == "output" or ir.is_write(step.call.node)
+            if is_final or not any(isinstance(p, Shard) for (p,) in step.wanted):
+                self._run_once(step)
+        refine(plan)
+        self._run_reductions_of_labels_first()
+        for node, step in plan.steps.items():
+            node.meta["each"] = any(p is not REPLICATE for (p,) in (*step.wanted, *step.produced))
+        self._check()
+
+    def _axis(self, index: int) -> Axis:
+        return Axis(len(self._sizes), index, "microbatches", _JOINED)
+
+    def _prepare(self, graph: fx.Graph) -> None:
+        rows, batches = sum(self._sizes), _batches(graph)
+        for node, source in ir.inputs(graph).items():
+            node.meta.pop("placements", None)
+            if batches.get(node) and batches[node] % rows == 0:
+                node.meta["rows"] = [size * batches[node] // rows for size in self._sizes]
+            elif source.role is Role.BATCH:
+                node.meta["input"] = replace(source, batch_dim=None)
+        for node in list(graph.nodes):
+            if "purpose" in node.meta or node.target is collectives.wait:
+                node.meta["rule"] = _collective
+            elif _is_shared_noise(node):
+                node.meta["rule"] = pointwise()
+            elif Call(node).name == "arange":
+                # Its pieces would be made from each one's own numbers, and need a graph for each.
+                with graph.inserting_after(node):
+                    alias = graph.call_function(aten.alias.default)
+                node.replace_all_uses_with(alias)
+                alias.args, alias.meta = (node,), node.meta | {"whole": True}
+
+    def _run_once(self, step: Step) -> None:
+        step.wanted = [(REPLICATE,)] * len(step.wanted)
+        step.produced = [(REPLICATE,)] * len(step.produced)
+
+    def _combined(self) -> list[tuple[fx.Node, fx.Node]]:
+        """Each value that an op needs of the whole batch, with that op."""
+        return [
+            (step.call.operands[i], node)
+            for node, step in self._plan.steps.items()
+            for i in step.read
+            if communicates(self._plan.produced(step.call.operands[i])[0], step.wanted[i][0])
+        ]
+
+    def _run_reductions_of_labels_first(self) -> None:
+        plan = self._plan
+        learned = descendants(plan.graph, _is_learned)
+        early = {value for value, _ in self._combined() if value not in learned}
+        for node in ancestors(plan.graph, lambda node: node in early or "whole" in node.meta):
+            if node in plan.steps:
+                self._run_once(plan.steps[node])
+        plan.layout.inputs = dict.fromkeys(plan.layout.inputs, Home((REPLICATE,)))
+
+    def _check(self) -> None:
+        graph = self._plan.graph
+        before_a_row = ancestors(graph, is_each)
+        for value, user in self._combined():
+            if user in before_a_row:
+                # The op that sums over the rows, or the one that needs them all.
+                is_sum = isinstance(self._plan.produced(value)[0], Partial)
+                node: Any = (value.args[0] if is_item(value) else value) if is_sum else user
+                op = (*node.meta.get("decomposed_from", ()), node.target)[0]
+                where = f" in {origin(node).module}" if origin(node).module else ""
+                raise MixesRows(
+                    f"The step mixes the rows of its batch, with {op}{where}, so it cannot be "
+                    f"run in microbatches.{user_line(node)}"
+                )
+
+    def graph(self, size: int) -> fx.Graph:
+        """The graph of the microbatches that have that many rows."""
+        self._plan.layout.axes = [self._axis(self._sizes.index(size))]
+        graph = localize(self._plan)
+        for node in reversed(graph.nodes):  # what was made to fit an op on shards
+            if "each" not in node.meta and node.target in _FITTED:
+                node.meta["each"] = any(map(is_each, node.users))
+        first, emit = _add_first_row(graph), Emitter(graph)
+
+        def per_microbatch(fn: Any, val: Any, value: fx.Node, *args: Any) -> fx.Node:
+            node = emit.call(fn, (value, first, *emit.argument(args, val)), val)
+            node.meta["runtime"] = fn
+            return node
+
+        for node in graph.find_nodes(op="call_function", target=reshard, sort=True):
+            spec, val, emit.origin = node.meta["reshard"], node.meta["val"], origin(node)
+            value: Any = node.args[0]
+            (source,), (target,) = spec.source, spec.target
+            with graph.inserting_before(node):
+                if source is not REPLICATE:
+                    value = _combine(value, _how(source), emit.fake(val, spec.shape))
+                if isinstance(target, Shard):
+                    args = size, sum(self._sizes), target.dim, target.blocks
+                    value = per_microbatch(take_rows, val, value, *args)
+                elif isinstance(target, Partial) and target.kind in ("sum", "norm"):
+                    value = per_microbatch(only_first, val, value)
+            node.replace_all_uses_with(value)
+            graph.erase_node(node)
+        for node in list(graph.nodes):
+            if _is_shared_noise(node) and is_each(node):
+                seed: Any = node.args[1]
+                with graph.inserting_before(node):
+                    emit.origin = origin(node)
+                    node.update_arg(1, per_microbatch(reseed, seed.meta["val"], seed))
+        _spread_each(graph)
+        return graph
+
+
+def _spread_each(graph: fx.Graph) -> None:
+    """Marks what reads a value of one microbatch."""
+    for node in graph.nodes:
+        if node.target is not combine and any(map(is_each, node.all_input_nodes)):
+            node.meta["each"] = True
+
+
+def _collective(call: Call) -> Rule | None:
+    return (along() if "dim" in call.arguments else pointwise())(call)
+
+
+def _how(source: Any) -> Combine:
+    if isinstance(source, Shard):
+        return Combine("rows", dim=source.dim, blocks=source.blocks)
+    return Combine(source.kind, source.order)
+
+
+def even_sizes(rows: int, count: int) -> list[int]:
+    return [rows // count + (index < rows % count) for index in range(count)]
+
+
+def first_rows(sizes: Sequence[int]) -> list[int]:
+    return [0, *itertools.accumulate(sizes[:-1])]

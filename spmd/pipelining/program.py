@@ -1,0 +1,277 @@
+"""Cuts one rank's partitioned step into its share of a pipeline.
+
+The result is one graph with the step's placeholders and outputs: the gathers of sharded
+parameters, one call that runs the microbatches, and then clipping and the update.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx, nn
+
+from spmd import ir
+from spmd._torch.distributed import resolve_group
+from spmd.ir import Role
+from spmd.partition import Partitioned
+from spmd.partition.extents import extent
+from spmd.passes.nodes import insert_call
+from spmd.pipelining.loop import Key, Loop, Piece, Shares, Transfer
+from spmd.pipelining.messages import Link, Spec
+from spmd.pipelining.microbatches import combine, first_rows, is_each
+from spmd.pipelining.places import Kind, Place, Placement, deliver
+from spmd.pipelining.schedules import Task, instructions, task_lists
+from spmd.pipelining.split import extract, grouped, is_size
+from spmd.pipelining.totals import Totals
+from spmd.sharded.stages import Home
+
+
+@dataclass
+class Staged(Partitioned):
+    """A program whose `gm` calls `loop`."""
+
+    _: KW_ONLY
+    loop: Loop
+    homes: dict[str, Home]  # by input; the rest are on all ranks
+    absent: set[int]  # the outputs that other stages hold
+    messages: list[str]  # all of the pipeline's, for its ranks to compare
+    peers: list[list[int]]  # the job's ranks, by the stages that they hold
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """The ranks that this one forms a pipeline with."""
+
+    rank: int
+    group: str
+    peers: list[list[int]]  # for each of them, all ranks of the job that hold its stages
+    device: torch.device
+    schedule: str
+
+
+def _keys(graph: fx.Graph) -> dict[fx.Node, Key]:
+    """Sizes are left out: they are made where they are used, and some are constant by chance."""
+    nodes = [node for node in graph.nodes if node.op == "placeholder" or not is_size(node)]
+    return {node: key for key, node in enumerate(nodes)}
+
+
+def _symbols(graph: fx.Graph) -> dict[fx.Node, Any]:
+    sizes = {n: extent(n.meta["val"]) for n, i in ir.inputs(graph).items() if i.role is Role.SIZE}
+    return {node: size for node, size in sizes.items() if getattr(size, "is_Symbol", False)}
+
+
+def _crossings(placed: Placement) -> list[tuple[fx.Node, Place, Place]]:
+    """Each value that another rank needs, with where it is made and where it is used."""
+    return [
+        (arg, source, placed.places[node])
+        for node in placed.graph.nodes
+        if node.op == "call_function"
+        for arg in node.all_input_nodes
+        if (source := placed.source(arg)) is not None and source.rank != placed.places[node].rank
+    ]
+
+
+def _shares(placed: Placement, rank: int, with_setup: bool) -> Shares:
+    shares, keys, places = Shares(), _keys(placed.graph), placed.places
+    for node, key in keys.items():
+        node.meta["key"] = key
+    for value, source, user in _crossings(placed):
+        if source.kind is not Kind.FINISH:
+            shares.parcels.setdefault((source, user.rank), {})[keys[value]] = Spec.of(value)
+    for place, nodes in grouped(placed.graph, places).items():
+        if place.rank == rank and (place.kind.repeats or (with_setup and place.kind is Kind.SETUP)):
+            left = [n for n in nodes if any(places[user] != place for user in n.users)]
+            part = extract(
+                nodes, _symbols(placed.graph), [n for n in left if n.target is not combine]
+            )
+            for node, copy in zip(part.inputs, ir.placeholders(part.graph), strict=True):
+                copy.meta["key"] = keys[node]
+            shares.pieces[place] = Piece(
+                fx.GraphModule(nn.Module(), part.graph),
+                [keys[node] for node in part.inputs],
+                [keys[node] for node in part.outputs],
+            )
+    return shares
+
+
+def _tasks(placed: Placement, schedule: str, microbatches: int) -> list[list[Task]]:
+    used = set(placed.places.values())
+    lists = []
+    for rank, tasks in enumerate(task_lists(schedule, placed.ranks, placed.stages, microbatches)):
+        setup = sorted(place for place in used if place[:2] == (Kind.SETUP, rank))
+        last = [Place(Kind.COLLECT, rank), Place(Kind.FINISH, rank)]
+        looped = [task for task in tasks if task.place in used]
+        lists.append([*map(Task, [Place(Kind.START, rank), *setup]), *looped, *map(Task, last)])
+    return lists
+
+
+def _transfers(placed: Placement) -> dict[fx.Node, list[tuple[int, list[fx.Node]]]]:
+    """The messages after the loop, each under the last of its values, with its destination.
+
+    One takes along all that is ready for its rank by the time that any of it is needed.
+    """
+    needed: dict[fx.Node, dict[int, None]] = {}
+    for value, source, user in _crossings(placed):
+        if source.kind is Kind.FINISH:
+            needed.setdefault(value, {})[user.rank] = None
+    ready: dict[tuple[int, int], dict[fx.Node, None]] = {}
+    found: dict[fx.Node, list[tuple[int, list[fx.Node]]]] = {}
+    for node in placed.graph.nodes:
+        if node not in placed.places:
+            continue
+        rank = placed.places[node].rank
+        for arg in node.all_input_nodes:
+            if arg in needed and arg in ready.get(route := (placed.places[arg].rank, rank), ()):
+                values = list(ready.pop(route))
+                found.setdefault(values[-1], []).append((rank, values))
+        for destination in needed.get(node, ()):
+            ready.setdefault((rank, destination), {})[node] = None
+    return found
+
+
+class _Writer:
+    """Writes the graph around the loop."""
+
+    def __init__(self, placed: Placement, pipeline: Pipeline, link: Link) -> None:
+        self.gm = fx.GraphModule(nn.Module(), fx.Graph())
+        self.messages: list[str] = []
+        self.absent = set(range(len(placed.graph.output_node().meta["results"])))
+        self._placed, self._rank, self._link = placed, pipeline.rank, link
+        self._symbols = _symbols(placed.graph)
+        self._groups = grouped(placed.graph, placed.places)
+        self._values: dict[fx.Node, fx.Node] = {}
+        self._copy(ir.placeholders(placed.graph)[:-1])  # the last is the microbatch's first row
+        self._copy(self._groups.get(Place(Kind.START, self._rank), []))
+
+    def _copy(self, nodes: Sequence[fx.Node]) -> None:
+        for node in nodes:
+            self._values[node] = self.gm.graph.node_copy(node, self._values.__getitem__)
+
+    def _is_at_hand(self, node: fx.Node) -> bool:
+        source = self._placed.source(node)
+        return node in self._values and (source is None or source.rank == self._rank)
+
+    def call(self, name: str, function: Callable[..., Any], args: Any, results: Any = ()) -> None:
+        given = tuple(self._values[node] for node in args)
+        _, items = insert_call(self.gm, name, function, given, results)
+        self._values.update(zip(results, items, strict=True))
+
+    def loop_interface(self, read: set[Key]) -> tuple[list[fx.Node], list[fx.Node]]:
+        """The values that the loop takes and those that it gives."""
+        keys, finish = _keys(self._placed.graph), Place(Kind.FINISH, self._rank)
+        inputs = [
+            node
+            for node in self._values
+            if self._is_at_hand(node) and (keys.get(node) in read or node in self._symbols)
+        ]
+        results = {
+            arg: None
+            for node in self._groups.get(finish, [])
+            for arg in node.all_input_nodes
+            if not self._is_at_hand(arg)
+            and getattr(self._placed.source(arg), "kind", 0) != Kind.FINISH
+        }
+        return inputs, list(results)
+
+    def finish(self, output: fx.Node, tag: int) -> None:
+        placed, symbols = self._placed, list(self._symbols.values())
+        transfers, outputs = _transfers(placed), [None] * len(output.meta["results"])
+        for node in placed.graph.nodes:
+            if node not in placed.places or placed.places[node].kind is not Kind.FINISH:
+                continue
+            rank = placed.places[node].rank
+            if rank == self._rank and node.target is not deliver:
+                self._copy([node])
+            elif rank == self._rank and "result" in node.meta:
+                self.absent.remove(node.meta["result"])
+                (outputs[node.meta["result"]],) = fx.map_arg(node.args, self._values.__getitem__)  # type: ignore[misc]
+            for destination, values in transfers.get(node, ()):
+                specs, tag = list(map(Spec.of, values)), tag + 1
+                self.messages.append(_line(rank, destination, specs))
+                if rank == self._rank:
+                    transfer = Transfer(self._link, specs, symbols, destination, tag)
+                    self.call("send", transfer.send, values)
+                elif destination == self._rank:
+                    transfer = Transfer(self._link, specs, symbols, rank, tag)
+                    self.call("receive", transfer.receive, self._symbols, values)
+        self.gm.graph.output(outputs).meta.update(output.meta)
+        self.gm.recompile()
+
+
+def _line(source: Any, destination: int, specs: Any) -> str:
+    kinds = ", ".join(f"{spec.dtype} with {len(spec.shape)} dimensions" for spec in specs)
+    return f"a message from {source} to stage {destination}: {kinds}"
+
+
+def stage(
+    partitioned: Partitioned,
+    placements: Mapping[int, Placement],
+    sizes: Sequence[int],
+    pipeline: Pipeline,
+) -> Staged:
+    """`sizes` has each microbatch's number of rows, and `placements` a graph for each number."""
+    rank, placed = pipeline.rank, placements[sizes[0]]
+    keys, link = _keys(placed.graph), Link(pipeline.group, pipeline.device)
+    outlines = {
+        tuple((n.target, each.places.get(n)) for n in _keys(each.graph))
+        for each in placements.values()
+    }
+    assert len(outlines) == 1, "microbatches of different sizes must run the same ops"
+    shares = {size: _shares(each, rank, each is placed) for size, each in placements.items()}
+    own = shares[sizes[0]]
+
+    needs: dict[Place, set[Place]] = {}
+    for _, source, user in _crossings(placed):
+        if source.kind is not Kind.FINISH:
+            needs.setdefault(user, set()).add(source)
+    lists = _tasks(placed, pipeline.schedule, len(sizes))
+    has_tags = pipeline.device.type == "cpu" and "gloo" in dist.get_backend(
+        resolve_group(pipeline.group)
+    )
+
+    writer = _Writer(placed, pipeline, link)
+    read = {key for piece in own.pieces.values() for key in piece.inputs}
+    read |= {
+        key for (source, _), parcel in own.parcels.items() if source.rank == rank for key in parcel
+    }
+    inputs, results = writer.loop_interface(read)
+    combined = placed.graph.find_nodes(op="call_function", target=combine, sort=True)
+    loop = Loop(
+        link,
+        Totals(),
+        instructions(lists, needs, rank, has_tags),
+        [(row, shares[size]) for row, size in zip(first_rows(sizes), sizes, strict=True)],
+        first_row=keys[ir.placeholders(placed.graph)[-1]],
+        repeated={
+            key for node, key in keys.items() if is_each(node) and node.target is not combine
+        },
+        combined={keys[n]: n.meta["combine"] for n in combined if placed.places[n].rank == rank},
+        symbols={keys[node]: symbol for node, symbol in _symbols(placed.graph).items()},
+        inputs=[keys[node] for node in inputs],
+        results=[keys[node] for node in results],
+    )
+    writer.call("pipeline", loop, inputs, results)
+    writer.finish(placed.graph.output_node(), len(own.parcels) * len(sizes))
+    writer.gm.meta.update(partitioned.gm.meta)
+
+    parcels = sorted(own.parcels.items(), key=lambda item: item[0])
+    messages = [
+        _line(f"{s.kind.name} {s.index}", to, parcel.values()) for (s, to), parcel in parcels
+    ]
+    return Staged(
+        **vars(partitioned) | {"gm": writer.gm},
+        loop=loop,
+        absent=writer.absent,
+        homes={
+            node.meta["input"].name: Home(
+                home, placed.stages, tuple(pipeline.peers[home % placed.ranks])
+            )
+            for node, home in placed.homes.items()
+        },
+        messages=[f"{len(sizes)} microbatches, {pipeline.schedule}", *messages, *writer.messages],
+        peers=pipeline.peers,
+    )

@@ -1,0 +1,97 @@
+"""Rewrites that let each stage do its share of a sum or a norm by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd import collectives
+from spmd._torch.nodes import CAST
+from spmd.partition.extents import shape_of
+from spmd.passes.nodes import argument, insert_op, only_user
+from spmd.pipelining.microbatches import combine
+
+aten = torch.ops.aten
+NORM = aten.linalg_vector_norm.default
+
+_MOVES = {aten.t.default, aten.permute.default, aten.transpose.int, aten.reshape.default}
+_MOVES |= {aten.clone.default}
+_ENTRYWISE = {CAST, aten.pow.Tensor_Scalar, collectives.all_reduce, collectives.wait}
+
+
+def _is_sum(node: Any) -> bool:
+    is_combined = isinstance(node, fx.Node) and node.target is combine
+    return is_combined and node.meta["combine"].kind in ("sum", "only") and len(node.users) == 1
+
+
+def _takes_terms(node: fx.Node, turns: Mapping[fx.Node, int]) -> bool:
+    """Whether the op gives the same if it runs on each microbatch's terms, and needs no message."""
+    sums, val = node.all_input_nodes, node.meta.get("val")
+    if not isinstance(val, torch.Tensor) or not val.ndim or not sums or not all(map(_is_sum, sums)):
+        return False
+    terms = [each.meta["val"] for each in sums]
+    if node.target is CAST:
+        is_wider = val.is_floating_point() and val.itemsize > terms[0].itemsize
+        return is_wider and terms[0].is_floating_point() and val.device == terms[0].device
+    if node.target is aten.add.Tensor:
+        alike = len({(shape_of(each), each.dtype) for each in terms}) == 1
+        return len(sums) == 2 and alike and turns[sums[0]] == turns[sums[1]]
+    return node.target in _MOVES
+
+
+def merge_sums(graph: fx.Graph, turns: dict[fx.Node, int]) -> None:
+    """Sums each gradient in its parameter's layout and dtype, with one total for all its uses."""
+    for node in list(graph.nodes):
+        if node.op == "call_function" and _takes_terms(node, turns):
+            first, *others = sums = node.all_input_nodes
+            for each in sums:
+                node.replace_input_with(each, each.all_input_nodes[0])
+            node.replace_all_uses_with(first)
+            node.append(first)
+            first.args, first.meta["val"] = (node,), node.meta["val"]
+            node.meta.update(each=True, origin=first.meta["origin"])
+            turns[node] = turns[first]
+            for each in others:
+                graph.erase_node(each)
+
+
+def _route(stack: fx.Node) -> list[fx.Node] | None:
+    """The nodes from a stack of scalars to its norm, if those between work entry by entry."""
+    route, node = [], only_user(stack)
+    while node is not None and len(node.all_input_nodes) == 1:
+        route.append(node)
+        if node.target is NORM:
+            order = argument(node, 1, "ord", 2)
+            return route if order > 0 and not node.meta["val"].ndim else None
+        node = only_user(node) if node.target in _ENTRYWISE else None
+    return None
+
+
+def split_norms(graph: fx.Graph, ranks: Mapping[fx.Node, int]) -> None:
+    """Takes a norm of norms, as in clipping, on each rank first."""
+    for stack in graph.find_nodes(op="call_function", target=aten.stack.default):
+        groups: dict[int | None, list[fx.Node]] = {}
+        parts: Any = stack.args[0]
+        for part in parts:
+            groups.setdefault(ranks.get(part), []).append(part)
+        if len(groups) < 2 or stack.meta["val"].ndim != 1 or not (route := _route(stack)):
+            continue
+        total, norms = route[-1], []
+        with graph.inserting_before(total):
+            for members in groups.values():
+                value: Any = members
+                for node in (stack, *route):
+                    copy = graph.node_copy(node)
+                    copy.update_arg(0, value)
+                    if node is not total:
+                        copy.meta["val"] = node.meta["val"].new_empty(len(members))
+                    value = copy
+                norms.append(value)
+            joined = insert_op(graph, aten.stack.default, (norms,), total)
+            joined.meta["val"] = total.meta["val"].new_empty(len(norms))
+        total.update_arg(0, joined)
+        for node in reversed([stack, *route[:-1]]):
+            graph.erase_node(node)

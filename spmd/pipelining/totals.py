@@ -1,0 +1,115 @@
+"""Makes the whole batch's values from those of the microbatches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd._torch.memory import add_all
+from spmd.passes.blocks import stretches
+from spmd.passes.effects import Effects, drop_dead_nodes
+from spmd.passes.nodes import insert_call, nbytes, static_value
+from spmd.passes.terms import DIRECT_BYTES, Term, split_terms, write_value
+from spmd.pipelining.messages import Sizes, evaluate
+from spmd.pipelining.microbatches import Combine, combine
+
+
+class Totals:
+    """What one call has added up so far."""
+
+    def __init__(self) -> None:
+        self.values: dict[Hashable, Any] = {}
+
+    def take(self, key: Hashable, how: Combine, sizes: Sizes) -> Tensor:
+        value = self.values.pop(key)
+        if how.kind != "rows":
+            return value
+        blocks, dim = evaluate(how.blocks, sizes), how.dim
+        parts = [part.unflatten(dim, (blocks, part.shape[dim] // blocks)) for part in value]
+        return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
+
+
+class _Gather:
+    """Takes in one microbatch's value, of any kind or shape."""
+
+    def __init__(self, totals: Totals, members: list[tuple[Hashable, Combine]]) -> None:
+        self._totals, self._members = totals, members
+
+    def __call__(self, *parts: Tensor) -> None:
+        values = self._totals.values
+        for (key, how), part in zip(self._members, parts, strict=True):
+            if how.kind == "rows":
+                values.setdefault(key, []).append(part)
+            elif key not in values:
+                values[key] = part.clone(memory_format=torch.contiguous_format)
+            elif how.kind == "sum":
+                values[key].add_(part)
+            elif how.kind == "norm":
+                values[key] = torch.linalg.vector_norm(
+                    torch.stack([values[key], part]), how.order, 0
+                )
+            else:
+                values[key] = (torch.maximum if how.kind == "max" else torch.minimum)(
+                    values[key], part
+                )
+
+
+class _Add:
+    """Computes terms straight into their totals, as a matrix product can."""
+
+    def __init__(self, totals: Totals, terms: list[tuple[Hashable, Tensor, Term]]) -> None:
+        self._totals = totals
+        self._terms = [
+            (key, (like.shape, like.dtype, like.device), term.shape, term.strides, term.write)
+            for key, like, term in terms
+        ]
+
+    def __call__(self, *args: Sequence[Any]) -> None:
+        values, outs, added = self._totals.values, [], []
+        for (key, like, shape, strides, write), given in zip(self._terms, args, strict=True):
+            is_started = key in values
+            if not is_started:
+                values[key] = torch.empty(like[0], dtype=like[1], device=like[2])
+            out = values[key].as_strided(shape, strides)
+            if is_started and write is write_value:
+                outs.append(out)
+                added.append(given[0])
+            else:
+                write(out, is_started, *given)
+        add_all(outs, added)
+
+
+def lower_combines(gm: fx.GraphModule, totals: Totals) -> None:
+    """Replaces the `combine` nodes with calls at the ends of blocks, which cut no compiled code."""
+    graph, output = gm.graph, gm.graph.output_node()
+    effects = Effects(graph)
+    ends = {
+        node: stretch[-1] if stretch[-1].op == "output" else stretch[-1].next
+        for stretch in stretches(graph)
+        for node in stretch
+    }
+    nodes = graph.find_nodes(op="call_function", target=combine, sort=True)
+    added: dict[fx.Node, list[tuple[Hashable, Tensor, Term]]] = {}
+    others = []
+    for node in nodes:
+        value, like = node.args[0], static_value(node.args[0])
+        if node.meta["combine"].kind not in ("sum", "only") or like is None:
+            others.append(node)
+            continue
+        for term in split_terms(value, effects):
+            is_large = term.node.op != "placeholder" and nbytes(value) >= DIRECT_BYTES
+            place = ends[term.node] if is_large else output
+            added.setdefault(place, []).append((node.meta["key"], like, term))
+    for place, terms in added.items():
+        with graph.inserting_before(place):
+            insert_call(gm, "add", _Add(totals, terms), tuple(tuple(t.args) for *_, t in terms))
+    if others:
+        members = [(node.meta["key"], node.meta["combine"]) for node in others]
+        with graph.inserting_before(output):
+            insert_call(gm, "gather", _Gather(totals, members), tuple(n.args[0] for n in others))
+    for node in nodes:
+        graph.erase_node(node)
+    drop_dead_nodes(graph)

@@ -122,7 +122,8 @@ def _balance(weights: Sequence[int], stages: int) -> list[int]:
 
     def ends_under(limit: int) -> list[int] | None:
         """From the back, since early stages hold the most activations."""
-        found, load, stage = [], 0, stages - 1
+        found: list[int] = []
+        load, stage = 0, stages - 1
         for index in reversed(range(len(weights))):
             if found and (load + weights[index] > limit or index < stage):
                 load, stage = 0, stage - 1

@@ -193,7 +193,7 @@ class Traced:
             elif is_free(node) and (is_size(node) or _views_an_input(node)):
                 floating.add(node)
             elif node not in floating or node.op == "output":
-                follows = leader(node) or (node.args[1] if ir.is_write(node) else None)
+                follows: Any = leader(node) or (node.args[1] if ir.is_write(node) else None)
                 places[node] = places.get(follows, last)
         marks = graph.find_nodes(op="call_function", target=pipe_split)
         places.update(dict.fromkeys(marks, -1))

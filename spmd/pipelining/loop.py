@@ -79,8 +79,8 @@ class Loop:
     @functools.cached_property
     def _steps(self) -> list[tuple[str, Any, list[Any], list[Any], list[Any]]]:
         """Each instruction with the values that it reads, makes, and is the last to read."""
-        steps = []
-        later = {(key, None) for key in self.results}
+        steps: list[Any] = []
+        later: set[Any] = {(key, None) for key in self.results}
         for verb, what in reversed(self.instructions):
             reads, makes = [], []
             if isinstance(what, Message):
@@ -143,7 +143,7 @@ class Loop:
 def _explained(error: Exception, task: Task) -> Exception:
     if task.place.kind.repeats and error.args and isinstance(error.args[0], str):
         part = "forward" if task.place.kind is Kind.FORWARD else "backward"
-        where = f"in the {part} pass of stage {task.place.index}, microbatch {task.microbatch}"
+        where = f"in the {part} pass of stage {task.place.stage}, microbatch {task.microbatch}"
         error.args = (f"{error.args[0]} ({where})", *error.args[1:])
     return error
 

@@ -41,7 +41,7 @@ class Kind(enum.IntEnum):
 class Place(NamedTuple):
     kind: Kind
     rank: int
-    index: int = 0  # the stage, or in the setup how many messages in turn come before it
+    stage: int = 0  # or in the setup, how many messages in turn come before it
 
 
 def deliver(*values: Any) -> None:
@@ -181,7 +181,7 @@ class Placement:
         stages: dict[fx.Node, set[int]] = {}
         for node in reversed(self.graph.nodes):
             if node in self.places:
-                stages[node] = {self.places[node].index}
+                stages[node] = {self.places[node].stage}
             elif ir.is_write(node):
                 stages[node] = set()
             elif self._floats(node):
@@ -273,7 +273,7 @@ class Placement:
             for arg in node.all_input_nodes:
                 if (source := self.source(arg)) is not None:
                     waits = source.rank != rank or (self._is_foreign(node) and not leader(node))
-                    index = max(index, source.index + waits)
+                    index = max(index, source.stage + waits)
             places[node] = Place(Kind.SETUP, rank, index)
             if not index and all(arg in local or arg in self.homes for arg in node.all_input_nodes):
                 local[node] = [

@@ -7,7 +7,7 @@ parameters, one call that runs the microbatches, and then clipping and the updat
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -260,10 +260,10 @@ def stage(
 
     parcels = sorted(own.parcels.items(), key=lambda item: item[0])
     messages = [
-        _line(f"{s.kind.name} {s.index}", to, parcel.values()) for (s, to), parcel in parcels
+        _line(f"{s.kind.name} {s.stage}", to, parcel.values()) for (s, to), parcel in parcels
     ]
     return Staged(
-        **vars(partitioned) | {"gm": writer.gm},
+        **vars(replace(partitioned, gm=writer.gm)),
         loop=loop,
         absent=writer.absent,
         homes={

@@ -117,7 +117,7 @@ class StageModule(nn.Module):
         names = {id(tensor): name for name, tensor in state.items()}
         for name, tensor in state.items():
             self._register(name, tensor, name in saved)
-        paths = []
+        paths: list[str] = []
         for tensor in map(traced.value, stage.held):
             paths.append(names.get(id(tensor), f"_constant{len(paths)}"))
             if id(tensor) not in names:

@@ -74,7 +74,7 @@ class Program:
         self.literals = _literals(gm.graph)
         output = gm.graph.output_node()
         results: list[ir.Result] = output.meta["results"]
-        self._results = [getattr(n, "meta", {}).get("val") for n in output.args[0]]  # type: ignore[union-attr]
+        self._results: list[Any] = [getattr(n, "meta", {}).get("val") for n in output.args[0]]  # type: ignore[union-attr]
         self._accumulates = any(result.accumulating for result in results)
         self._dropped = set(captured.dropped)
         self._is_bound = False
@@ -232,8 +232,8 @@ class Program:
                     target.copy_(rest[index])
             for index, placements, shape in self._wrapped:
                 outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
-            for index, placements, like in self._absent:
-                outputs[index] = stages.absent(like, placements and Layout(mode.mesh, placements))  # type: ignore[arg-type]
+            for index, shown, like in self._absent:
+                outputs[index] = stages.absent(like, shown and Layout(mode.mesh, shown))  # type: ignore[arg-type]
             result = captured.finish(outputs, values)
         if self._accumulates and mode.mesh is not None and mode.mesh.size() > 1:
             for opt in captured.all_optimizers:

@@ -26,6 +26,7 @@ MODES = {
     "shard_update": lambda: spmd.DataParallel("shard_update"),
     "fully_shard": lambda: spmd.DataParallel("fully_shard"),
     "default": lambda: spmd.DTensorExpandMode(),
+    "pipeline": lambda: spmd.PipelineParallel(),
     "hybrid": lambda: spmd.Hybrid(
         spmd.DataParallel("replicate"), spmd.DataParallel("fully_shard", size=2)
     ),
@@ -231,7 +232,7 @@ def main() -> None:
     say(f"Sample: {sample(model, tokenizer, held_out[:1, :8])!r}")
     if args.export:
         weights = spmd.full_state_dict(model)
-        if rank == 0:
+        if os.environ.get("RANK", "0") == "0":  # several ranks may have data rank 0
             model.save_pretrained(args.export, state_dict=weights)
             tokenizer.save_pretrained(args.export)
         say(f"Exported to {args.export}")

@@ -9,6 +9,7 @@ from spmd.modes import (
     DTensorExpandMode,
     Hybrid,
     ParallelMode,
+    PipelineParallel,
     TensorParallel,
     override_placements,
 )
@@ -24,6 +25,7 @@ __all__ = [
     "Override",
     "ParallelMode",
     "PartitionError",
+    "PipelineParallel",
     "RankError",
     "SpmdError",
     "TensorParallel",

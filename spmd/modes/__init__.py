@@ -3,6 +3,7 @@
 from spmd.modes.base import ParallelMode
 from spmd.modes.data import DataParallel, DTensorExpandMode, override_placements
 from spmd.modes.hybrid import Hybrid
+from spmd.modes.pipeline import PipelineParallel
 from spmd.modes.tensor import TensorParallel
 from spmd.partition import Partitioned
 
@@ -12,6 +13,7 @@ __all__ = [
     "Hybrid",
     "ParallelMode",
     "Partitioned",
+    "PipelineParallel",
     "TensorParallel",
     "override_placements",
 ]

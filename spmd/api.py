@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -13,8 +14,10 @@ from spmd import backends
 from spmd.capture.trace import is_tracing
 from spmd.modes import DTensorExpandMode, ParallelMode
 from spmd.override import Override
+from spmd.passes import GraphModuleTransformation, Pass, registry
 from spmd.runtime.program import Options
 from spmd.runtime.step import Step
+from spmd.runtime.tuning import Tuning, checked_folder, parse_budget
 
 COMPILED_OBJECT_KEY = "_compiled_obj"
 
@@ -35,6 +38,10 @@ def compile(
     backend: str | backends.Backend = "inductor",
     batch_dims: Mapping[str, int | None] | None = None,
     recompile_limit: int = 16,
+    passes: Sequence[str | Pass] | None = None,
+    schedule: Sequence[tuple[int, Sequence[str | Pass]]] | None = None,
+    memory_budget: int | str | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
 ) -> Callable[[Callable[..., R]], Callable[..., R]]: ...
 
 
@@ -46,6 +53,10 @@ def compile(  # type: ignore[misc]
     backend: str | backends.Backend = "inductor",
     batch_dims: Mapping[str, int | None] | None = None,
     recompile_limit: int = 16,
+    passes: Sequence[str | Pass] | None = None,
+    schedule: Sequence[tuple[int, Sequence[str | Pass]]] | None = None,
+    memory_budget: int | str | None = None,
+    offload_folder: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Compiles a train step, and runs it over the ranks of the job.
 
@@ -56,6 +67,10 @@ def compile(  # type: ignore[misc]
         backend: "inductor", "eager", or a function `(gm, example_inputs) -> callable`.
         batch_dims: An argument's batch dimension by its name, or None if it is no batch.
         recompile_limit: How many variants of the step are compiled. Further ones run uncompiled.
+        passes: Passes to run beside the default ones, as functions or registered names.
+        schedule: Pairs `(step, passes)`. After `step` calls, the step is rebuilt with those passes.
+        memory_budget: The bytes of tensors that each rank may hold, such as 2**30 or "6GiB".
+        offload_folder: On the CPU, where offloaded tensors are kept in mapped files.
     """
     bare = None
     if callable(module_override) and not isinstance(module_override, Override):
@@ -75,12 +90,19 @@ def compile(  # type: ignore[misc]
         raise TypeError(f"`recompile_limit` must be an int, not {recompile_limit!r}.")
     if recompile_limit < 1:
         raise ValueError(f"`recompile_limit` must be at least 1, not {recompile_limit}.")
+    listed, stages = registry.resolve(passes, "passes"), registry.resolve_schedule(schedule)
+    budget, folder = parse_budget(memory_budget), checked_folder(offload_folder)
+    ready = gm_transformation if isinstance(gm_transformation, GraphModuleTransformation) else None
 
     def decorate(fn: Callable[..., R]) -> Callable[..., R]:
         _check_step(fn, dims)
         mode = parallel_mode or DTensorExpandMode()
-        options = Options(mode, backends.resolve(backend), overrides, gm_transformation)
-        step = Step(fn, options, dims, recompile_limit)
+        runner, extra = backends.resolve(backend), ready.passes if ready else []
+        runner = ready.configure(runner) if ready else runner
+        options = Options(mode, runner, overrides, gm_transformation)
+        later = [(count, [*extra, *each]) for count, each in stages]
+        tuning = Tuning([*extra, *listed], later, budget, folder)
+        step = Step(fn, options, dims, recompile_limit, tuning)
 
         @functools.wraps(fn)
         def compiled(*args: Any, last_train_step: bool = False, **kwargs: Any) -> R:

@@ -25,6 +25,16 @@ def uncompiled(backend: Backend) -> Backend:
     return run
 
 
+def fuses(backend: Backend) -> bool:
+    return isinstance(getattr(backend, "inner", backend), Inductor)
+
+
+def dumper(backend: Backend, gm: fx.GraphModule) -> Callable[[str, fx.GraphModule], Any] | None:
+    """What writes each stage of a new program, if the back end asks for it. `gm` is the first."""
+    begin = getattr(backend, "begin_dump", None)
+    return begin(gm) if begin else None
+
+
 def resolve(backend: str | Backend) -> Backend:
     """The back end that `compile(backend=...)` names. Each step resolves its own."""
     if callable(backend):

@@ -44,5 +44,13 @@ def stretches(graph: fx.Graph) -> list[list[fx.Node]]:
     return [stretch for stretch in found if stretch]
 
 
+def label(stretch: list[fx.Node]) -> tuple[str, str] | None:
+    """A stretch's phase, and its block or module."""
+    for node in stretch:
+        if node.op != "placeholder" and (origin := node.meta.get("origin")) is not None:
+            return origin.phase, block(origin.module) or origin.module
+    return None
+
+
 def stretch_numbers(found: list[list[fx.Node]]) -> dict[fx.Node, int]:
     return {node: number for number, stretch in enumerate(found) for node in stretch}

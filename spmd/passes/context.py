@@ -2,15 +2,64 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 from torch import fx
+
+from spmd import ir
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from spmd.passes.profile import Profile, Profiler
+    from spmd.passes.store import Store
+
+
+@dataclass
+class Choices:
+    """What the optional passes have decided. The default passes that follow carry it out.
+
+    Choices about single values are marks on their nodes: `meta["recompute"]`, `meta["offload"]`.
+    """
+
+    bucket_bytes: int = 0  # 0 leaves it to the context
+    reductions_in_flight: int = 1
+    prefetch_depth: int = 1
+    kept: frozenset[str] = frozenset()  # the parameters that stay gathered
+    offloaded: frozenset[str | int] = frozenset()  # inputs by name, and outputs by position
+    defer: bool = False
+
+
+@dataclass
+class Setting:
+    """What the step knows of a program beyond its graph."""
+
+    profiler: Profiler | None = None
+    store: Store | None = None
+    fused: bool = False  # whether the back end fuses pointwise ops
+    once: bool = False  # whether the program creates the optimizer's state
+    movable: frozenset[str] = frozenset()  # the inputs that may be offloaded
+    other_bytes: int = 0  # of state that the graph does not take
+    pooled_bytes: int = 0  # of the buffers that the step's other programs share with this one
+    limit: int | None = None  # what to aim for: the budget, less what predictions have missed
+    # Ranks may run different programs of a step together, so choices that shape collectives hold
+    # for all of them. They can only be lowered, which retires the programs made before.
+    inherited: dict[str, int] = field(default_factory=dict)
+    settled: dict[str, int] = field(default_factory=dict)
+    forecasts: list[tuple[Any, Any]] = field(default_factory=list)  # the latest few
+
+    @property
+    def is_compatible(self) -> bool:
+        """Whether the step's other programs communicate as this one does."""
+        return all(self.settled.get(key, old) == old for key, old in self.inherited.items())
 
 
 @dataclass(frozen=True)
 class Context:
-    """The choices that passes leave open. They must be equal on all ranks."""
+    """What a pass is told, beside the graph."""
 
     # A gradient bucket or a gather takes whole blocks until it holds this many bytes. By default
     # it is a share of the model: small models pay for each message, large ones for each byte held.
@@ -19,6 +68,35 @@ class Context:
     # On gloo, a tensor with at least this many bytes for each rank travels in messages of its own.
     # One more message costs about as much as packing and unpacking this many.
     message_bytes: int = 256 * 1024
+
+    memory_budget: int | None = None
+    mesh: DeviceMesh | None = None
+
+    choices: Choices = field(default_factory=Choices, repr=False)
+    setting: Setting = field(default_factory=Setting, repr=False)
+    dump: Callable[[str, fx.GraphModule], Any] | None = field(default=None, repr=False)
+    gm: fx.GraphModule | None = field(default=None, repr=False)  # each pass gets its own context
+
+    @property
+    def parameters(self) -> dict[fx.Node, str]:
+        """The placeholders that are parameters, with their names."""
+        assert self.gm is not None
+        inputs = ir.inputs(self.gm.graph).items()
+        return {node: info.name for node, info in inputs if info.role is ir.Role.PARAMETER}
+
+    @property
+    def profiler(self) -> Profiler:
+        if self.setting.profiler is None:
+            from spmd.passes.profile import Profiler  # it is built on the default passes
+
+            self.setting.profiler = Profiler()
+        return self.setting.profiler
+
+    @functools.cached_property
+    def profile(self) -> Profile:
+        """The graph's figures, as it stands when a pass first reads them. Read it on all ranks."""
+        assert self.gm is not None
+        return self.profiler.profile(self.gm)
 
 
 Pass = Callable[[fx.GraphModule, Context], fx.GraphModule | None]

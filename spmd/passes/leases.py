@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -29,19 +29,30 @@ def carve(flat: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     return flat.new_empty(0).set_(storage).view(tuple(shape))
 
 
+@dataclass
+class Home:
+    """Memory outside the arena, whose contents last from one call to the next."""
+
+    memory: Tensor
+    is_filled: bool = False
+
+
 @dataclass(eq=False)
 class Lease:
     """Flat memory that is needed for part of a step.
 
     It is held from the first to the last node that lists it in `meta["leases"]`, and for as long
-    as a value that names it in `meta["lives_in"]` is read.
+    as a value that names it in `meta["lives_in"]` is read. A lease with a `key` is held for good
+    instead, in a `home` that it shares with other programs' leases of that key.
     """
 
     numel: int
     dtype: torch.dtype
     device: torch.device
     offset: int = 0  # in the arena, in bytes
+    key: Hashable = None
     memory: Tensor = field(init=False, repr=False)
+    home: Home = field(init=False, repr=False)
 
     @property
     def nbytes(self) -> int:
@@ -49,6 +60,19 @@ class Lease:
 
     def attach(self, arena: Tensor) -> None:
         self.memory = arena[self.offset : self.offset + self.nbytes].view(self.dtype)[: self.numel]
+
+
+def room_for(leases: Iterable[Lease]) -> dict[tuple[torch.device, Hashable], int]:
+    """The bytes of each device's arena, whose key is None, and of each home."""
+    needed: dict[tuple[torch.device, Hashable], int] = {}
+    for lease in leases:
+        place = lease.device, lease.key
+        needed[place] = max(needed.get(place, 0), lease.offset + lease.nbytes)
+    return needed
+
+
+def pooled_bytes(leases: Iterable[Lease]) -> int:
+    return sum(room_for(leases).values())
 
 
 def plan_memory(gm: fx.GraphModule, context: Context) -> None:
@@ -63,7 +87,9 @@ def plan_memory(gm: fx.GraphModule, context: Context) -> None:
         if "lives_in" in node.meta:
             uses[node.meta["lives_in"]] += [position[each] for each in effects.readers(node)]
 
-    span = {lease: (min(indices), max(indices)) for lease, indices in uses.items()}
+    span = {
+        lease: (min(indices), max(indices)) for lease, indices in uses.items() if lease.key is None
+    }
     placed: list[Lease] = []
     for lease in sorted(span, key=lambda lease: (-lease.nbytes, span[lease])):
         first, last = span[lease]

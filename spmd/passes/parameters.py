@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd import collectives
+from spmd import collectives, ir
 from spmd._torch.nodes import CAST, is_view
 from spmd.fx import get_output_node
-from spmd.passes.blocks import stretches
+from spmd.passes.blocks import label, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
-from spmd.passes.exchanges import AllGather, ShareRows, Split
-from spmd.passes.nodes import erase, insert_call, nbytes, only_user, phase, static_value
+from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows, Split
+from spmd.passes.kept import CheckKept, KeptGather
+from spmd.passes.nodes import erase, insert_call, nbytes, only_user, static_value
 
 aten = torch.ops.aten
 
@@ -70,6 +71,26 @@ def _made_from(gathers: list[fx.Node], effects: Effects) -> dict[fx.Node, list[f
     return sources
 
 
+def gathered_values(graph: fx.Graph, effects: Effects) -> dict[fx.Node, list[fx.Node]]:
+    """The values that `regather` makes anew for each use, each with the gathers that it needs."""
+    gathers = [
+        node
+        for node in _gathers(graph, "parameter", effects)
+        if node.users and _stored(node, effects).op == "placeholder"
+    ]
+    return _made_from(gathers, effects) if gathers else {}
+
+
+def _shard(gather: fx.Node) -> fx.Node:
+    shard = gather.all_input_nodes[0]
+    return shard.all_input_nodes[0] if shard.target is CAST else shard
+
+
+def parameter_name(gather: fx.Node) -> str:
+    shard = _shard(gather)
+    return str(shard.meta["input"].name if "input" in shard.meta else shard.name)
+
+
 def regather(gm: fx.GraphModule, context: Context) -> None:
     """Gather each parameter anew for each part of the step that uses it, so it is freed between.
 
@@ -77,14 +98,16 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     """
     graph = gm.graph
     effects = Effects(graph)
-    gathers = _gathers(graph, "parameter", effects)
-    gathers = [
-        node for node in gathers if node.users and _stored(node, effects).op == "placeholder"
-    ]
+    sources = gathered_values(graph, effects)
+    gathers = [node for node in sources if node.target is collectives.all_gather]
     shards = {node: _stored(node, effects) for node in gathers}
     if not gathers:
         return
-    sources = _made_from(gathers, effects)
+    kept = {node for node in gathers if parameter_name(node) in context.choices.kept}
+    pinned: dict[tuple[str, str] | None, set[fx.Node]] = {}
+    for node in gathers:
+        for name in node.meta.get("pinned", ()):
+            pinned.setdefault(("backward", name), set()).add(node)
     total = sum(map(nbytes, gathers))
     enough = context.gather_bytes or min(max(total // 16, 2**18), 16 * 2**20)
     # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
@@ -101,20 +124,24 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
             if node not in sources and any(arg in sources for arg in node.all_input_nodes)
         ]
         used = {g for node in users for arg in node.all_input_nodes for g in sources.get(arg, ())}
+        name = label(stretch)
+        used |= pinned.get(name, set())
         if not used:
             continue
         fresh = any(last_use.get(node, (-1,))[0] != unit for node in used)
         if head is None or (fresh and size >= enough):
             unit, size = unit + 1, 0
             head = next(node for node in stretch if node.op != "placeholder")
-        now = phase(users[0])
+        now = name[0] if name else None
         for node in sorted(used, key=lambda node: (shards[node], node)):
-            then, when = last_use.get(node, (-3, None))
-            # Two units on, its next gather would start just as this copy is freed.
-            if unit - then > 2 and not (node is largest and when == now):
+            then, when = last_use.get(node, (-1, None))
+            # Any sooner, its next gather would start by the time that this copy is freed.
+            is_far = unit - then > context.choices.prefetch_depth + 1
+            stays = node in kept or (node is largest and when == now)
+            if node not in copies or (is_far and not stays):
                 with graph.inserting_before(head):
                     copies[node] = graph.node_copy(node, _recast)
-                copies[node].meta["unit"] = unit
+                copies[node].meta.update(unit=unit, kept=node in kept)
             size += nbytes(node) if then != unit else 0
             last_use[node] = unit, now
         remade = {node: copies[node] for node in used}
@@ -143,25 +170,36 @@ def _remake(
 
 
 def prefetch(gm: fx.GraphModule, context: Context) -> None:
-    """Merge each unit's gathers, and start them while the unit before it computes."""
+    """Merge each unit's gathers, and start them while the units before it compute."""
     graph = gm.graph
     effects = Effects(graph)
     units: dict[int, list[fx.Node]] = {}
     for node in graph.nodes:
         if "unit" in node.meta:
             units.setdefault(node.meta["unit"], []).append(node)
-    ahead = None
-    for gathers in units.values():
-        here = gathers[0]
+    written = {root for node in graph.nodes if ir.is_write(node) for root in effects.roots(node)}
+    heads = [gathers[0] for gathers in units.values()]
+    checked: dict[str, list[tuple[KeptGather, fx.Node]]] = {}
+    for index, gathers in enumerate(units.values()):
+        here, ahead = heads[index], heads[max(index - context.choices.prefetch_depth, 0)]
         exchanges = []
-        for alike in _by_kind(gathers):
+        kept = [node for node in gathers if node.meta["kept"]]
+        for alike in _by_kind(kept) + _by_kind([node for node in gathers if not node.meta["kept"]]):
             splits, like, group = list(map(_split, alike)), alike[0].meta["val"], alike[0].args[4]
-            exchange = AllGather(splits, like, str(group), context.message_bytes)
+            common = splits, like, str(group), context.message_bytes
             shards = [_stored(node, effects) for node in alike]
+            if alike[0].meta["kept"]:
+                key = group, like.dtype, tuple(splits), tuple(map(parameter_name, alike))
+                is_written = not written.isdisjoint(shards)
+                exchange: AllGather = KeptGather(*common, key=key, is_written=is_written)
+            else:
+                exchange = AllGather(*common)
             leases = [exchange.results, exchange.packed]
-            with graph.inserting_before(ahead or here):
+            with graph.inserting_before(ahead):
                 meta: dict[str, Any] = {"leases": leases, "exchange": exchange}
-                insert_call(gm, "gather_start", exchange.start, (shards,), **meta)
+                start, _ = insert_call(gm, "gather_start", exchange.start, (shards,), **meta)
+            if isinstance(exchange, KeptGather):
+                checked.setdefault(exchange.group, []).append((exchange, start))
             exchanges.append((exchange, alike, leases))
         for exchange, alike, leases in exchanges:
             with graph.inserting_before(here):
@@ -171,9 +209,29 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
             for node, item in zip(alike, items, strict=True):
                 item.meta["lives_in"] = exchange.results
                 node.replace_all_uses_with(item)
-        ahead = here
+    for members in checked.values():
+        check, starts = CheckKept([each for each, _ in members]), [start for _, start in members]
+        with graph.inserting_before(min(starts)):
+            insert_call(gm, "check_kept", check, ([start.args[0] for start in starts],))
     erase([node for gathers in units.values() for node in gathers])
     drop_dead_nodes(graph)
+
+
+def delay_waits(gm: fx.GraphModule, context: Context) -> None:
+    """Give each reduce-scatter the compute of more buckets in which to arrive."""
+    if (later := context.choices.reductions_in_flight - 1) < 1:
+        return
+    calls = [
+        (node, call.__name__)
+        for node in gm.graph.nodes
+        if isinstance(getattr(call := node.meta.get("runtime"), "__self__", None), ReduceScatter)
+    ]
+    waits = [node for node, name in calls if name == "advance"]
+    finishes = [node for node, name in calls if name == "finish"]
+    for index, wait in enumerate(waits):
+        places = [*waits[index + later : index + later + 1], *(n for n in finishes if n > wait)]
+        if places:
+            min(places).prepend(wait)
 
 
 def share_updates(gm: fx.GraphModule, context: Context) -> None:
@@ -207,9 +265,11 @@ def share_updates(gm: fx.GraphModule, context: Context) -> None:
 
     batches: list[list[fx.Node]] = []
     for alike in _by_kind(sorted(gathers, key=targets.__getitem__)):
-        size = _MOST_SHARED_BYTES
+        size = enough = _MOST_SHARED_BYTES
+        if context.choices.defer:  # the next forward pass waits for one batch after the other
+            enough = min(max(sum(map(nbytes, alike)) // 16, 2**18), enough)
         for node in alike:
-            if size >= _MOST_SHARED_BYTES:
+            if size >= enough:
                 batches.append([])
                 size = 0
             batches[-1].append(node)

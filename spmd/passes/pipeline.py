@@ -5,18 +5,22 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from torch import fx
 
 from spmd.errors import SpmdError
 from spmd.fx import get_output_node
+from spmd.passes.activations import repeat_marked
 from spmd.passes.coalesce import coalesce_collectives
 from spmd.passes.compute import COMPUTE_PASSES
 from spmd.passes.context import Context, Pass
+from spmd.passes.defer import mark_tail
 from spmd.passes.gradients import bucket_gradients, order_gradients
 from spmd.passes.leases import plan_memory
 from spmd.passes.norms import merge_norms
-from spmd.passes.parameters import prefetch, regather, share_updates
+from spmd.passes.offload import copy_offloaded, update_offloaded
+from spmd.passes.parameters import delay_waits, prefetch, regather, share_updates
 from spmd.passes.prepare import drop_aliases, restore_meta
 from spmd.passes.schedule import sink_update, write_back_early
 from spmd.passes.update import flat_update
@@ -25,14 +29,19 @@ logger = logging.getLogger("spmd")
 graph_logger = logging.getLogger("spmd.graphs")
 
 
-def default_passes() -> list[Pass]:
+def preparing_passes() -> list[Pass]:
+    """These leave a functional graph with plain collectives, which the user's passes then get."""
+    return [restore_meta, drop_aliases, order_gradients, *COMPUTE_PASSES]
+
+
+def lowering_passes() -> list[Pass]:
+    """These carry out the context's choices, and turn collectives and the update into calls."""
     return [
-        restore_meta,
-        drop_aliases,
-        order_gradients,
-        *COMPUTE_PASSES,
+        repeat_marked,
+        copy_offloaded,
         regather,
         bucket_gradients,
+        delay_waits,
         prefetch,
         merge_norms,
         coalesce_collectives,
@@ -40,19 +49,37 @@ def default_passes() -> list[Pass]:
         sink_update,
         flat_update,
         write_back_early,
+        update_offloaded,
+        mark_tail,
         plan_memory,
     ]
 
 
-def _interface(graph: fx.Graph) -> tuple[int, int]:
+def default_passes() -> list[Pass]:
+    return preparing_passes() + lowering_passes()
+
+
+def lowering_context(context: Context) -> Context:
+    return replace(context, bucket_bytes=context.choices.bucket_bytes or context.bucket_bytes)
+
+
+def copy_module(gm: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in gm.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    return fx.GraphModule(gm, graph)
+
+
+def interface(graph: fx.Graph) -> tuple[int, int]:
     outputs = get_output_node(graph).args[0]
     count = len(outputs) if isinstance(outputs, (list, tuple)) else -1
     return len(graph.find_nodes(op="placeholder")), count
 
 
-def _verify(gm: fx.GraphModule, expected: tuple[int, int]) -> None:
+def verify(gm: fx.GraphModule, expected: tuple[int, int]) -> None:
     gm.graph.lint()
-    if (found := _interface(gm.graph)) != expected:
+    if (found := interface(gm.graph)) != expected:
         raise RuntimeError(f"the graph has {found} inputs and outputs, and had {expected}")
     if next(reversed(gm.graph.nodes)).op != "output":
         raise RuntimeError("there are nodes after the output")
@@ -60,20 +87,26 @@ def _verify(gm: fx.GraphModule, expected: tuple[int, int]) -> None:
 
 def run_passes(gm: fx.GraphModule, passes: Sequence[Pass], context: Context) -> fx.GraphModule:
     """Apply the passes in turn. One that fails, or leaves a broken graph, is named."""
-    expected = _interface(gm.graph)
+    expected = interface(gm.graph)
     for apply in passes:
         name = getattr(apply, "__name__", repr(apply))
         start = time.perf_counter()
         try:
-            result = apply(gm, context)
+            result = apply(gm, replace(context, gm=gm))
+            if result is not None and not isinstance(result, fx.GraphModule):
+                raise TypeError(f"it returned {type(result).__name__}, not a GraphModule or None")
             gm = gm if result is None else result
-            _verify(gm, expected)
+            verify(gm, expected)
         except Exception as error:
+            if getattr(error, "_spmd_on_all_ranks", False):  # another rank's, which names its own
+                raise
             raise SpmdError(f"The pass {name} failed: {error}") from error
         logger.debug(
             "%s left %d nodes in %.2f s", name, len(gm.graph.nodes), time.perf_counter() - start
         )
         if graph_logger.level == logging.DEBUG:
             graph_logger.debug("after %s:%s", name, gm.graph.python_code("self").src)
+        if context.dump is not None:
+            context.dump(name, gm)
     gm.recompile()
     return gm

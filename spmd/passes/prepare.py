@@ -15,9 +15,9 @@ from spmd.passes.effects import drop_dead_nodes
 aten = torch.ops.aten
 
 
-def _kind(value: Any) -> Any:
+def kind_of(value: Any) -> Any:
     if isinstance(value, (list, tuple)):
-        return [_kind(each) for each in value]
+        return [kind_of(each) for each in value]
     if isinstance(value, torch.Tensor):
         return value.dtype, value.device, str(value.shape)
     return str(value)
@@ -28,6 +28,12 @@ def restore_meta(gm: fx.GraphModule, context: Context) -> None:
 
     Python functions are never called here, so their results stay unknown.
     """
+    fill_in_meta(gm)
+
+
+def fill_in_meta(gm: fx.GraphModule) -> list[tuple[fx.Node, Exception]]:
+    """As `restore_meta`. Gives the nodes whose values could not be worked out, and why."""
+    failures = []
     values = (node.meta.get("val") for node in gm.graph.nodes)
     mode = next((value.fake_mode for value in values if isinstance(value, FakeTensor)), None)
     changed: set[fx.Node] = set()
@@ -52,12 +58,14 @@ def restore_meta(gm: fx.GraphModule, context: Context) -> None:
         try:
             with mode, enable_python_dispatcher(), torch.no_grad():
                 value = op(*args, **kwargs)
-        except Exception:  # an op with no fake form still runs, uncompiled
+        except Exception as error:  # an op with no fake form still runs, uncompiled
+            failures.append((node, error))
             node.meta.pop("val", None)
             continue
-        if "val" not in node.meta or _kind(value) != _kind(node.meta["val"]):
+        if "val" not in node.meta or kind_of(value) != kind_of(node.meta["val"]):
             changed.add(node)
         node.meta["val"] = value
+    return failures
 
 
 def drop_aliases(gm: fx.GraphModule, context: Context) -> None:

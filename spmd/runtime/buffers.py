@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from spmd._torch.memory import is_aliased
 from spmd.passes.exchanges import Exchange
-from spmd.passes.leases import Lease, aligned, carve
+from spmd.passes.leases import Home, Lease, aligned, carve, room_for
+from spmd.passes.store import can_move, is_packed
 
 SMALL_BYTES = 2**20  # a larger tensor is worth a kernel call of its own, and is never moved
 _FLAT_BYTES = 16 * 2**20  # the most that packing holds twice
@@ -22,50 +23,67 @@ class Tenant:
     def __init__(self, leases: Sequence[Lease], exchanges: Sequence[Exchange]) -> None:
         self.leases, self.exchanges = leases, exchanges
 
-    def move_to(self, arenas: dict[torch.device, Tensor]) -> None:
+    def move_to(self, homes: dict[tuple[torch.device, Hashable], Home]) -> None:
         for lease in self.leases:
-            lease.attach(arenas[lease.device])
+            lease.home = homes[lease.device, lease.key]
+            lease.attach(lease.home.memory)
         for exchange in self.exchanges:
             exchange.prepare()
 
 
 class BufferPool:
-    """One arena for each device. The programs of a function share it: no step leaves data there."""
+    """One arena for each device, and the homes of what stays gathered.
+
+    The programs of a function share them: no step leaves data in an arena for another.
+    """
 
     def __init__(self) -> None:
-        self._arenas: dict[torch.device, Tensor] = {}
+        self._homes: dict[tuple[torch.device, Hashable], Home] = {}
         self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
+        self._is_vacant = False
 
     @property
     def nbytes(self) -> int:
-        return sum(len(arena) for arena in self._arenas.values())
+        return sum(len(home.memory) for home in self._homes.values())
+
+    def admit(self, tenant: Tenant) -> None:
+        self._tenants.add(tenant)
+        if not self._is_vacant:
+            self._house([tenant])
+
+    def keep_only(self, tenants: Iterable[Tenant]) -> None:
+        """Forgets the other tenants, which must never run again."""
+        self._tenants = weakref.WeakSet(tenants)
+
+    @contextlib.contextmanager
+    def vacated(self) -> Iterator[None]:
+        """Frees all the memory for a while, then takes just what the tenants need."""
+        for place in list(self._homes):
+            self._free(place)
+        self._is_vacant = True
+        try:
+            yield
+        finally:
+            self._is_vacant = False
+            self._house(list(self._tenants))
+
+    def _free(self, place: tuple[torch.device, Hashable]) -> None:
+        if place in self._homes:  # at once, though idle programs still have views of it
+            self._homes.pop(place).memory.untyped_storage().resize_(0)
 
     @torch.inference_mode(False)
-    def admit(self, tenant: Tenant) -> None:
-        needed: dict[torch.device, int] = {}
-        for lease in tenant.leases:
-            needed[lease.device] = max(needed.get(lease.device, 0), lease.offset + lease.nbytes)
-        grown = {
-            device: torch.empty(size, dtype=torch.uint8, device=device)
-            for device, size in needed.items()
-            if device not in self._arenas or len(self._arenas[device]) < size
-        }
-        self._arenas.update(grown)
-        self._tenants.add(tenant)
-        for each in self._tenants if grown else [tenant]:
-            each.move_to(self._arenas)
+    def _house(self, tenants: list[Tenant]) -> None:
+        for place, size in room_for(lease for each in tenants for lease in each.leases).items():
+            if place not in self._homes or len(self._homes[place].memory) < size:
+                self._free(place)
+                self._homes[place] = Home(torch.empty(size, dtype=torch.uint8, device=place[0]))
+                tenants = list(self._tenants)
+        for each in tenants:
+            each.move_to(self._homes)
 
 
-def _can_move(tensor: Tensor) -> bool:
-    """Whether nothing but this tensor object can reach its memory.
-
-    Storage that is packed, mapped from a file or shared with NumPy cannot be resized.
-    """
-    storage = tensor.untyped_storage()
-    if not storage.resizable() or not 0 < storage.nbytes() == tensor.nbytes:
-        return False
-    special = tensor.is_cpu and (tensor.is_shared() or tensor.is_pinned())
-    return not special and tensor.is_contiguous() and not is_aliased(tensor)
+def _is_loose(tensor: Tensor) -> bool:
+    return can_move(tensor) and not is_packed(tensor)
 
 
 def pack(tensors: Sequence[Tensor]) -> None:
@@ -75,7 +93,7 @@ def pack(tensors: Sequence[Tensor]) -> None:
     """
     batches: list[list[Tensor]] = []
     size = _FLAT_BYTES
-    for tensor in filter(_can_move, tensors):
+    for tensor in filter(_is_loose, tensors):
         if size >= _FLAT_BYTES:
             batches.append([])
             size = 0
@@ -88,4 +106,5 @@ def pack(tensors: Sequence[Tensor]) -> None:
         flat, start = batch[0].new_empty(sum(lengths)), 0
         for tensor, length in zip(batch, lengths, strict=True):
             tensor.data = carve(flat, start, tensor.shape).copy_(tensor)
+            tensor.untyped_storage().spmd_home = "pack"  # type: ignore[attr-defined]
             start += length

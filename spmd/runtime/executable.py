@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import warnings
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from spmd import ir
-from spmd.passes.context import Context
+from spmd import backends, ir
+from spmd.passes.context import Context, Pass
+from spmd.passes.defer import split_tail
 from spmd.passes.effects import Effects
 from spmd.passes.kernel import Sweep
-from spmd.passes.pipeline import default_passes, run_passes
+from spmd.passes.memory import Memory
+from spmd.passes.pipeline import copy_module, default_passes, run_passes
 from spmd.passes.signature import signature
+from spmd.passes.store import can_move, is_offloaded, is_packed
 from spmd.runtime.buffers import SMALL_BYTES, BufferPool, Tenant, pack
 
 Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
@@ -24,6 +29,7 @@ class Executable:
     """Runs a copy of a partitioned graph through the passes and the back end.
 
     A program that runs `once`, such as the step that creates optimizer state, is not compiled.
+    `passes` takes the place of the default ones.
     """
 
     def __init__(
@@ -33,22 +39,30 @@ class Executable:
         pool: BufferPool,
         once: bool = False,
         context: Context = Context(),  # noqa: B008
+        passes: Sequence[Pass] | None = None,
     ) -> None:
         self._written = _written_inputs(gm.graph)
-        self.gm = gm = run_passes(_copy(gm), default_passes(), context)
+        if passes is None:
+            passes, context = default_passes(), replace(context, dump=backends.dumper(backend, gm))
+        self.gm = gm = run_passes(copy_module(gm), passes, context)
+        self.context = context
+        self.is_tuned = False  # whether it has had the user's passes and budget
+        self.memory: Memory | None = None  # under a budget, what it was predicted to need
         nodes = list(gm.graph.nodes)
         exchanges = [node.meta["exchange"] for node in nodes if "exchange" in node.meta]
         for index, exchange in enumerate(exchanges):
             exchange.index = index
         self.signature = signature(gm.graph)
         leases = {lease for node in nodes for lease in node.meta.get("leases", ())}
-        self._tenant = Tenant(list(leases), exchanges)
-        pool.admit(self._tenant)
+        self.tenant = Tenant(list(leases), exchanges)
+        pool.admit(self.tenant)
         self._neighbours = _neighbours(gm.graph)
         roles = map(_role, gm.graph.find_nodes(op="placeholder", sort=True))
         self._gradients = [index for index, role in enumerate(roles) if role is ir.Role.GRADIENT]
         self._state: list[Any] = []
         self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
+
+        self.tail = split_tail(gm)
 
         self._run: Callable[..., Any] = gm.forward
         if not once:
@@ -64,8 +78,30 @@ class Executable:
         self._state = list(state)
         self._fleeting = []
         with torch.no_grad():
+            self._offload(state)
             for indices in self._neighbours:
                 pack([state[index] for index in indices])
+
+    def _offload(self, state: Sequence[Tensor]) -> None:
+        store, chosen = self.context.setting.store, self.context.choices.offloaded
+        if store is None or not chosen:
+            return
+        was_packed = False
+        for info, tensor in zip(ir.inputs(self.gm.graph).values(), state, strict=False):
+            if info.name not in chosen or is_offloaded(tensor) or not tensor.numel():
+                continue
+            if can_move(tensor):
+                was_packed |= is_packed(tensor)
+                store.adopt(tensor)
+            else:
+                warnings.warn(
+                    f"{info.name} cannot be offloaded, as another tensor shares its memory. The "
+                    "step may go over its memory_budget.",
+                    stacklevel=2,
+                )
+        for tensor in state if was_packed else ():  # a pack is freed only with all its tensors
+            if is_packed(tensor) and can_move(tensor):
+                tensor.data = tensor.clone()
 
     def __call__(self, *rest: Any) -> list[Any]:
         inputs = [*self._state, *rest]
@@ -80,14 +116,6 @@ class Executable:
         # Kernels write through addresses, which autograd's check for stale values cannot see.
         torch.autograd.graph.increment_version([inputs[index] for index in self._written])
         return list(outputs)
-
-
-def _copy(gm: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in gm.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    return fx.GraphModule(gm, graph)
 
 
 def _role(node: fx.Node) -> ir.Role | None:

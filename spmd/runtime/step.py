@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from spmd import backends
+from spmd import backends, deferred
 from spmd._torch import tracing
 from spmd.capture.inputs import Batch
 from spmd.capture.lessons import Lessons
@@ -26,6 +26,7 @@ from spmd.runtime.agreement import Facts, digest
 from spmd.runtime.batches import Batches, Position, describe, positions
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.program import Compiled, Options, Program
+from spmd.runtime.tuning import Tuning
 
 log = logging.getLogger("spmd")
 
@@ -89,6 +90,7 @@ class Step:
         options: Options,
         batch_dims: Mapping[str, int | None],
         recompile_limit: int,
+        tuning: Tuning | None = None,
     ) -> None:
         self.compiled: Compiled | None = None
         self._fn = fn
@@ -96,6 +98,7 @@ class Step:
         self._names = positional_names(fn)
         self._options = options
         self._limit = recompile_limit
+        self._tuning = tuning or Tuning()
         self._batches = Batches(batch_dims, options.mode.input_batch_dim)
         self._lessons = Lessons()
         self._pool = BufferPool()
@@ -115,7 +118,11 @@ class Step:
         arguments.update(kwargs)
         if not self._entries:
             ensure_process_group()
+        self._tuning.count_call()
         match = self._agreed(arguments, len(args))
+        if deferred.pending:  # a program takes up its own where it needs the result
+            with lost_ranks_explained():
+                deferred.flush(but=match and getattr(match[0].program.executable, "tail", None))
         if match is None:
             with _no_garbage_collection():
                 match = self._negotiate(arguments, len(args))
@@ -128,11 +135,17 @@ class Step:
             self._entries.insert(0, entry)
         self.compiled = program.compiled
         with lost_ranks_explained():
-            return program.run(values, last)
+            result = program.run(values, last)
+            if last:
+                deferred.flush()
+        return result
 
     def _lookup(
         self, arguments: dict[str, Any], positional: int, batches: list[Batch], ragged: Any = ()
     ) -> _Match | None:
+        if self._tuning.is_due:
+            self._reason = "its schedule has other passes"
+            return None
         ambient = _ambient(positional)
         sizes = _sizes(batches)
         for entry in self._entries:
@@ -140,7 +153,9 @@ class Step:
             if program.ambient == ambient:
                 values = program.captured.match(arguments, sizes)
                 reason = program.captured.reason
-                if values is not None:
+                if values is not None and not self._tuning.fits(program, values, self._pool):
+                    reason = "it might no longer fit the memory budget"
+                elif values is not None:
                     if not ragged or not entry.ragged_problem(batches, ragged):
                         return entry, values
                     reason = "the ranks' batches differ in shape"
@@ -202,7 +217,8 @@ class Step:
                 )
             match = self._lookup(arguments, positional, batches, ragged)
             is_new = match is None
-            if is_joined:  # all trace together, so that their graphs bake in the same things
+            # All trace together, so that their graphs bake in the same things and the same choices.
+            if is_joined or self._tuning.is_active:
                 is_new = any(row[0] for row in control.exchange(name, [is_new]))
                 self._reason = self._reason if match is None else "another rank has to"
             if match is None or is_new:
@@ -213,7 +229,7 @@ class Step:
             self._match(entry, arguments, batches)
             unsynced = control.gather(name, entry.program.state.unsynced())
         entry.program.state.adopt({index for indices in unsynced for index in indices})
-        with control.together(name):
+        with self._tuning.attempt(), control.together(name):
             if entry.program.captured.match(arguments, _sizes(batches)) is None:
                 # Sharding adds hooks, which shows in tables that the user's own hooks read.
                 self._reason = "its state was laid out"
@@ -274,9 +290,13 @@ class Step:
                 stacklevel=5,
             )
         backend = self._options.backend
-        program.finish(
-            backend if count <= self._limit else backends.uncompiled(backend), self._pool
-        )
+        backend = backend if count <= self._limit else backends.uncompiled(backend)
+        if self._tuning.is_active:
+            others = [entry.program for entry in self._entries]
+            others = self._tuning.finish(program, backend, self._pool, self._options.mode, others)
+            self._entries = [entry for entry in self._entries if entry.program in others]
+        else:
+            program.finish(backend, self._pool)
         self._compiles = count
 
 

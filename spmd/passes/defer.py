@@ -1,0 +1,181 @@
+"""Puts the end of a step off until the next call, so that its communication goes on meanwhile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd import deferred, ir
+from spmd.fx import get_output_node
+from spmd.passes.blocks import stretches
+from spmd.passes.context import Context
+from spmd.passes.effects import Effects
+from spmd.passes.exchanges import Exchange, ShareRows
+from spmd.passes.memory import output_bytes, predict_memory
+from spmd.passes.nodes import erase, insert_call
+
+_TRAINED = (ir.Role.PARAMETER, ir.Role.OPTIMIZER)
+
+
+def defer_updates(gm: fx.GraphModule, context: Context) -> None:
+    """Return once the last reductions have started. The next call waits for them and updates."""
+    context.choices.defer = not context.setting.once
+
+
+class Tail:
+    """The end of the last call: the update, then a wait for each exchange of updated rows."""
+
+    def __init__(self) -> None:
+        self.run: Callable[..., Any] = lambda: None
+        self.waits: list[Callable[[], Any]] = []
+        self.copied: set[int] = set()
+        self._inputs: list[Any] | None = None
+
+    def put_off(self, inputs: Sequence[Any]) -> None:
+        self._inputs = [x.clone() if i in self.copied else x for i, x in enumerate(inputs)]
+        deferred.pending.append(self)
+
+    def resume(self) -> None:
+        inputs, self._inputs = self._inputs, None
+        if inputs is not None:
+            with torch.inference_mode(False), torch.no_grad():
+                self.run(*inputs)
+
+    def flush(self) -> None:
+        if self in deferred.pending:
+            deferred.pending.remove(self)
+            self.resume()
+            with torch.no_grad():
+                for wait in self.waits:
+                    wait()
+
+
+def _exchange(node: fx.Node) -> Exchange | None:
+    owner = getattr(node.meta.get("runtime"), "__self__", None)
+    return owner if isinstance(owner, Exchange) else None
+
+
+def _role(node: fx.Node) -> ir.Role | None:
+    return node.meta["input"].role if "input" in node.meta else None
+
+
+def _can_wait(node: fx.Node, effects: Effects) -> bool:
+    """Whether the node reads nothing that the caller may change, and writes only trained state."""
+    inputs = {
+        r for arg in node.all_input_nodes for r in effects.roots(arg) if r.op == "placeholder"
+    }
+    if any(_role(each) not in (*_TRAINED, ir.Role.SCALAR) for each in inputs):
+        return False
+    return "runtime" in node.meta or node in effects.write_backs or effects.is_free(node)
+
+
+def _find_tail(graph: fx.Graph, effects: Effects) -> list[fx.Node]:
+    """What follows the last reduction's start and can wait. The rest is moved before it."""
+    output = get_output_node(graph)
+    starts = [n for n in graph.nodes if "exchange" in n.meta and n.target.startswith("bucket")]
+    roots = (root for value in output.all_input_nodes for root in effects.roots(value))
+    if not starts or any(_role(root) in _TRAINED for root in roots):
+        return []
+    needed, tail, early = set(output.all_input_nodes), [], []
+    node = output.prev
+    while node is not starts[-1]:
+        if node not in needed and _can_wait(node, effects):
+            tail.append(node)
+        else:
+            writes = ir.is_write(node) or str(node.target).startswith("write_back")
+            targets = effects.roots(node.all_input_nodes[0]) if writes else ()
+            is_loose = effects.is_free(node) or str(node.target).startswith("coalesced")
+            if not is_loose and not (writes and all(_role(t) not in _TRAINED for t in targets)):
+                break  # all before it runs now
+            needed.update(node.all_input_nodes)
+            early.append(node)
+        node = node.prev
+    tail.reverse()
+    for each in reversed(early) if tail else ():
+        tail[0].prepend(each)
+    return tail
+
+
+def mark_tail(gm: fx.GraphModule, context: Context) -> None:
+    """Give the nodes to defer `meta["deferred"]`, and resume the last call's where it is needed."""
+    if not context.choices.defer:
+        return
+    graph = gm.graph
+    effects = Effects(graph)
+    nodes = _find_tail(graph, effects)
+    if not nodes:
+        return
+    tail = Tail()
+    shares = {
+        _exchange(n): n
+        for n in nodes
+        if "exchange" in n.meta and isinstance(_exchange(n), ShareRows)
+    }
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    with graph.inserting_before(first):
+        leases = [lease for start in shares.values() for lease in start.meta["leases"]]
+        insert_call(gm, "resume", tail.resume, leases=leases, tail=tail)
+    settled = []
+    for exchange, start in shares.items():
+        finish = next(node for node in nodes if _exchange(node) is exchange and node is not start)
+        nodes.remove(finish)
+        tail.waits.append(finish.meta["runtime"])
+        readers = [reader for whole in start.all_input_nodes for reader in effects.readers(whole)]
+        settled.append((min(*readers, nodes[0]), finish))
+    heads = {node: head for head, members in _by_module(graph) for node in members}
+    for reader, finish in settled:
+        heads[reader].prepend(finish)
+    with graph.inserting_before(nodes[0]):
+        insert_call(gm, "resumed", tail.flush)
+    for node in nodes:
+        node.meta["deferred"] = True
+
+
+def _by_module(graph: fx.Graph) -> list[tuple[fx.Node, list[fx.Node]]]:
+    """Each stretch, with its first node at which the last call has been resumed."""
+    resume = next(node for node in graph.nodes if "tail" in node.meta)
+    return [(max(stretch[0], resume.next), stretch) for stretch in stretches(graph)]
+
+
+def split_tail(gm: fx.GraphModule) -> Tail | None:
+    """Moves the marked nodes of a finished graph into a graph of their own."""
+    graph = gm.graph
+    nodes = [node for node in graph.nodes if "deferred" in node.meta]
+    if not nodes:
+        return None
+    tail: Tail = next(node.meta["tail"] for node in graph.nodes if "tail" in node.meta)
+    effects = Effects(graph)
+    members = set(nodes)
+    inputs = list(dict.fromkeys(a for n in nodes for a in n.all_input_nodes if a not in members))
+    written = {root for node in nodes if ir.is_write(node) for root in effects.roots(node)}
+    inner, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for index, node in enumerate(inputs):
+        copies[node] = inner.placeholder(f"input_{index}")
+        value = copies[node].meta["val"] = node.meta.get("val")
+        # By the next call, a rate has its next value, and the caller may have changed a result.
+        is_rate = isinstance(value, Tensor) and not value.dim() and node not in written
+        if is_rate or (isinstance(value, Tensor) and effects.is_returned(node)):
+            tail.copied.add(index)
+    for node in nodes:
+        copies[node] = inner.node_copy(node, copies.__getitem__)
+        copies[node].meta.pop("leases", None)
+    starts = {node.meta["exchange"]: node for node in graph.nodes if "exchange" in node.meta}
+    for node in nodes:
+        if "slot" in node.meta and "lives_in" not in node.meta:
+            start = starts[_exchange(node.all_input_nodes[0])]
+            start.meta["holds"] = start.meta.get("holds", 0) + output_bytes(node)
+            copies[node].meta["elsewhere"] = True
+    inner.output([])
+    module = fx.GraphModule(gm, inner)
+    tail.run = module.forward
+    memory = predict_memory(module)
+    leases = [lease for node in nodes for lease in node.meta.get("leases", ())]
+    with graph.inserting_before(nodes[0]):
+        workspace = memory.peak - memory.before[0]
+        insert_call(gm, "put_off", tail.put_off, (inputs,), leases=leases, workspace=workspace)
+    erase(nodes)
+    gm.recompile()
+    return tail

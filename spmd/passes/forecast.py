@@ -1,0 +1,47 @@
+"""Tells a pass what its choices would do to the finished program's memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import fx
+
+from spmd.passes.context import Context
+from spmd.passes.memory import Memory, predict_memory
+from spmd.passes.pipeline import copy_module, lowering_context, lowering_passes
+
+
+def forecast(gm: fx.GraphModule, context: Context) -> Memory:
+    """Lowers a copy of the graph, as the choices and marks stand. Not collective."""
+    setting = context.setting
+    marks = [
+        [bool(n.meta.get(key)) for key in ("recompute", "offload", "pinned")]
+        for n in gm.graph.nodes
+    ]
+    key = gm.graph, replace(context.choices), marks
+    for known, memory in setting.forecasts:
+        if known == key:
+            return memory
+    lowered, final = copy_module(gm), lowering_context(context)
+    for apply in lowering_passes():
+        lowered = apply(lowered, final) or lowered
+    memory = predict_memory(
+        lowered,
+        fused=setting.fused,
+        scales=context.profiler.meter,
+        offloaded=context.choices.offloaded,
+        creates_state=setting.once,
+    )
+    setting.forecasts = [*setting.forecasts[-2:], (key, memory)]
+    return memory
+
+
+def excess(memory: Memory, context: Context, *, shared: bool = True) -> int:
+    """The bytes by which a program is over the limit; negative if it has room to spare.
+
+    If it `shared` its buffers with the step's other programs, it holds the largest of them.
+    """
+    setting = context.setting
+    assert setting.limit is not None
+    pooled = setting.pooled_bytes if shared and setting.is_compatible else 0
+    return memory.peak + max(pooled - memory.pooled, 0) + setting.other_bytes - setting.limit

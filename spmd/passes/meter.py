@@ -1,0 +1,212 @@
+"""Measures single ops and compiled segments, on tensors made for the purpose.
+
+So a measurement touches no state, needs no other rank, and holds one op's tensors at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd._torch import tracing
+from spmd._torch.allocations import largest, recording
+from spmd._torch.nodes import OpOverload, returns_nothing
+from spmd.backends.segments import UnitCall
+from spmd.passes.memory import is_alias, output_bytes, tensors_in
+
+aten = torch.ops.aten
+
+_REPEATS = 3  # the first run of a shape also prepares its kernel
+_LONG = 0.05  # seconds; an op that takes this long is not run a third time
+# Made-up integers are zeros. These ops could turn them into a bad index, or divide by them.
+_INTEGER_MATHS = {aten.sub, aten.rsub, aten.neg, aten.add, aten.div, aten.floor_divide}
+_INTEGER_MATHS |= {aten.remainder, aten.fmod}
+
+
+def _number(size: Any) -> Any:
+    if isinstance(size, torch.SymInt):
+        return largest(size)
+    return size.node.hint if isinstance(size, torch.SymFloat | torch.SymBool) else size
+
+
+def _outline(value: Any) -> Any:
+    """What is needed to make a value like this one."""
+    if isinstance(value, Tensor):
+        sizes, strides = (tuple(map(_number, each)) for each in (value.shape, value.stride()))
+        return sizes, strides, value.dtype, value.device.type
+    return _number(value)
+
+
+def _make(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return _number(value)
+    sizes, strides, dtype, _ = _outline(value)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    fill = 0.5 if dtype.is_floating_point else dtype is torch.bool
+    flat = torch.empty(span if all(sizes) else 0, dtype=dtype, device=value.device).fill_(fill)
+    return flat.as_strided(sizes, strides)
+
+
+def _device(nodes: Sequence[fx.Node]) -> torch.device:
+    devices = [value.device for node in nodes for value in tensors_in(node.meta.get("val"))]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def op_key(node: fx.Node) -> str | None:
+    """Equal for nodes that do the same work. None for those that are not run.
+
+    Only torch's own ops are: any other might communicate, or have effects.
+    """
+    op = node.target
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+        return None
+    if returns_nothing(op) or is_alias(node) or not output_bytes(node):
+        return None
+    values = [arg.meta.get("val") for arg in node.all_input_nodes]
+    if not all(isinstance(v, Tensor | int | float | torch.SymInt | torch.SymFloat) for v in values):
+        return None
+    if any(isinstance(value, Tensor) and value.layout != torch.strided for value in values):
+        return None
+    if node.kwargs.get("generator") is not None:
+        return None
+    arguments = fx.map_arg((node.args, node.kwargs), lambda arg: _outline(arg.meta["val"]))
+    return f"{op}{arguments}"
+
+
+@contextlib.contextmanager
+def _undisturbed(device: torch.device) -> Iterator[None]:
+    devices = [] if device.type == "cpu" else [device]
+    kind = device.type if devices else "cuda"
+    with (
+        torch.random.fork_rng(devices, device_type=kind),
+        torch.no_grad(),
+        tracing.no_autocast(),
+        torch.accelerator.device_index(device.index) if devices else contextlib.nullcontext(),
+    ):
+        yield
+
+
+def _rise(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> int:
+    """How far memory rises during the work that `prepare` returns."""
+
+    def measure() -> int:
+        with _undisturbed(device), recording(device) as changes:
+            work = prepare()
+            torch.empty(mark, dtype=torch.uint8, device=device)
+            work()
+            del work
+        # An allocator may round the mark's size up, so it is known by being freed at once.
+        pairs = enumerate(itertools.pairwise(changes))
+        start = next(i for i, (a, b) in pairs if a == -b and mark <= a < mark + 512)
+        return max(itertools.accumulate(changes[start + 2 :], initial=0))
+
+    mark = 7 * 512 + 1
+    with ThreadPoolExecutor(1) as thread:  # the caller's may be under the user's own profiler
+        return thread.submit(measure).result()
+
+
+def _call(node: fx.Node) -> Callable[[], Any]:
+    made = {arg: _make(arg.meta["val"]) for arg in node.all_input_nodes}
+    args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
+    op: Any = node.target
+    return lambda: op(*args, **kwargs)
+
+
+def _time(work: Callable[[], Any], device: torch.device) -> tuple[float, float]:
+    """Seconds on the device, and until the result is there."""
+    if device.type == "cpu":
+        start = time.perf_counter()
+        work()
+        return (seconds := time.perf_counter() - start), seconds
+    first, last = (torch.Event(device, enable_timing=True) for _ in range(2))
+    torch.accelerator.synchronize(device)
+    start = time.perf_counter()
+    first.record()
+    work()
+    last.record()
+    last.synchronize()
+    return first.elapsed_time(last) / 1000, time.perf_counter() - start
+
+
+class Meter:
+    """This rank's measurements. Each distinct op is run for the first node that needs it."""
+
+    def __init__(self) -> None:
+        self.times: dict[str, tuple[float, float]] = {}
+        self._workspaces: dict[str, int] = {}
+        self._rises: dict[Hashable, int] = {}
+
+    def time(self, node: fx.Node) -> tuple[float, float]:
+        """The node's device time and wall time, in seconds. Zeros if it cannot be run."""
+        if (key := op_key(node)) is None:
+            return 0.0, 0.0
+        if key not in self.times:
+            device, runs = _device([node, *node.all_input_nodes]), []
+            # An op may refuse made-up values, as a factorisation does a singular matrix.
+            with contextlib.suppress(Exception), _undisturbed(device):
+                work = _call(node)
+                while len(runs) < _REPEATS - (bool(runs) and runs[-1][1] > _LONG):
+                    runs.append(_time(work, device))
+            self.times[key] = min(runs, default=(0.0, 0.0))
+        return self.times[key]
+
+    def workspace(self, node: fx.Node) -> int:
+        if (key := op_key(node)) is None:
+            return 0
+        if key not in self._workspaces:
+            try:
+                rise = _rise(lambda: _call(node), _device([node, *node.all_input_nodes]))
+            except Exception:
+                rise = 2 * output_bytes(node)
+            self._workspaces[key] = max(rise - output_bytes(node), 0)
+        return self._workspaces[key]
+
+    def can_run(self, call: UnitCall) -> bool:
+        """Whether made-up inputs are safe. A compiled kernel may end the process on a bad one."""
+        if call.unit.kernel is None:
+            return False
+        made_up = {
+            node
+            for node in call.sources
+            if any(not value.is_floating_point() for value in tensors_in(node.meta["val"]))
+        }
+
+        def is_made_up(node: fx.Node) -> bool:
+            return node in made_up or (is_alias(node) and is_made_up(node.all_input_nodes[0]))
+
+        for node in call.segment:
+            if isinstance(node.target, OpOverload) and returns_nothing(node.target):
+                return False
+            is_integer = any(not v.is_floating_point() for v in tensors_in(node.meta["val"]))
+            if is_integer and any(map(is_made_up, node.all_input_nodes)):
+                if (
+                    getattr(node.target, "overloadpacket", None) in _INTEGER_MATHS
+                    and output_bytes(node) > 8
+                ):
+                    return False
+                made_up.add(node)
+        return True
+
+    def rise(self, call: UnitCall, dying: Sequence[bool]) -> int:
+        unit, values = call.unit, [node.meta["val"] for node in call.sources]
+        key = unit.key, repr(list(map(_outline, values))), tuple(dying)
+
+        def prepare() -> Callable[[], Any]:
+            box = list(map(_make, values))
+            strides = [each.stride() for each in box if isinstance(each, Tensor)]
+            staying = [each for each, dies in zip(box, dying, strict=True) if not dies]
+            return lambda: (unit.run(box, strides), staying)
+
+        if key not in self._rises:
+            try:
+                self._rises[key] = _rise(prepare, _device(call.sources))
+            except Exception:
+                self._rises[key] = sum(map(output_bytes, call.segment))
+        return self._rises[key]

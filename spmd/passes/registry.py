@@ -1,0 +1,128 @@
+"""The passes that users list: their names, and the checks on them and on what they leave."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+from torch import fx
+
+from spmd import ir
+from spmd.fx import get_output_node
+from spmd.passes import activations, budget, defer, overlap
+from spmd.passes.context import Context, Pass
+from spmd.passes.pipeline import interface, verify
+from spmd.passes.prepare import fill_in_meta, kind_of
+
+BUILT_IN: tuple[Pass, ...] = (
+    overlap.size_buckets,
+    overlap.overlap_collectives,
+    overlap.prefetch_gathers,
+    overlap.selective_gather,
+    activations.free_activations,
+    budget.recompute_activations,
+    budget.offload_activations,
+    budget.offload_optimizer_state,
+    budget.offload_parameters,
+    defer.defer_updates,
+)
+_named: dict[str, Pass] = {each.__name__: each for each in BUILT_IN}
+
+
+def register_compile_pass(name: str, fn: Pass) -> None:
+    """Lets `passes=` and `schedule=` take `fn` by this name, in place of any earlier of yours."""
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"`name` must be a string that is not empty, not {name!r}.")
+    _check_function(fn, "`fn`")
+    if _named.get(name) in BUILT_IN and _named[name] is not fn:
+        raise ValueError(f"{name!r} is the name of a built-in pass. Choose another `name`.")
+    _named[name] = fn
+
+
+def _check_function(fn: Any, what: str) -> None:
+    try:
+        if not callable(fn):
+            raise TypeError
+        inspect.signature(fn).bind(None, None)
+    except TypeError:
+        raise TypeError(f"{what} must be a function (gm, context), not {fn!r}.") from None
+    except ValueError:  # it has no signature to check
+        pass
+
+
+def resolve(given: Any, argument: str) -> list[Pass]:
+    """The functions for a list of names and functions."""
+    if given is None:
+        return []
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"`{argument}` takes a list of passes, such as [{given!r}], not one alone.")
+    for each in given:
+        if not isinstance(each, str):
+            _check_function(each, f"A pass in `{argument}`")
+        elif each not in _named:
+            raise ValueError(
+                f"`{argument}` names the pass {each!r}, which is not registered. The passes are "
+                f"{', '.join(_named)}. Add yours with spmd.passes.register_compile_pass."
+            )
+    found = [(each, _named[each]) if isinstance(each, str) else (None, each) for each in given]
+    return [fn if fn in BUILT_IN else _checked(fn, name) for name, fn in found]
+
+
+def resolve_schedule(given: Any) -> list[tuple[int, list[Pass]]]:
+    """The stages, earliest first."""
+    given = [] if given is None else given
+    if not isinstance(given, list | tuple) or not all(
+        isinstance(each, list | tuple) and len(each) == 2 and type(each[0]) is int for each in given
+    ):
+        raise TypeError(f"`schedule` must be a list of pairs (step, [passes]), not {given!r}.")
+    steps = [step for step, _ in given]
+    if min(steps, default=0) < 0 or len(set(steps)) < len(steps):
+        raise ValueError(f"The steps in `schedule` must differ and be at least 0, not {steps}.")
+    stages = [(step, resolve(passes, "schedule")) for step, passes in given]
+    return sorted(stages, key=lambda stage: stage[0])
+
+
+def _checked(fn: Pass, name: str | None) -> Pass:
+    """A user's pass, after which the graph is brought back to what the other passes rely on."""
+
+    @functools.wraps(fn)
+    def run(gm: fx.GraphModule, context: Context) -> Any:
+        shape, output = interface(gm.graph), get_output_node(gm.graph)
+        ends = [dict(node.meta) for node in (*ir.placeholders(gm.graph), output)]
+        results = _results(gm)
+        before = {node: (node.target, node.args, node.kwargs) for node in gm.graph.nodes}
+        returned = fn(gm, context)
+        if returned is not None and not isinstance(returned, fx.GraphModule):
+            return returned  # for the pipeline's own error
+        gm = gm if returned is None else returned
+        verify(gm, shape)
+        for node, meta in zip(
+            (*ir.placeholders(gm.graph), get_output_node(gm.graph)), ends, strict=True
+        ):
+            node.meta = {**meta, **node.meta} if node in before else {**node.meta, **meta}
+        for node, was in before.items():
+            if hasattr(node.target, "overloadpacket") and was != (
+                node.target,
+                node.args,
+                node.kwargs,
+            ):
+                node.meta.pop("val", None)
+        for node, error in fill_in_meta(gm):
+            # An op that has no fake form raises an error of a kind of its own.
+            is_plain = type(error) in (RuntimeError, TypeError, ValueError, IndexError)
+            if is_plain and getattr(node.target, "namespace", "") == "aten":
+                raise ValueError(f"{node.format_node()} cannot run: {error}")
+        for index, (old, new) in enumerate(zip(results, _results(gm), strict=True)):
+            if old and new and old != new:
+                raise ValueError(f"output {index} is now {new}, and was {old}")
+        return gm
+
+    run.__name__ = name or getattr(fn, "__name__", repr(fn))
+    return run
+
+
+def _results(gm: fx.GraphModule) -> list[Any]:
+    values: Any = get_output_node(gm.graph).args[0]
+    known = [isinstance(node, fx.Node) and "val" in node.meta for node in values]
+    return [is_known and kind_of(n.meta["val"]) for n, is_known in zip(values, known, strict=True)]

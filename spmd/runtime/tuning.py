@@ -1,0 +1,332 @@
+"""Builds a step's programs with the user's passes, on their schedule, within the memory budget."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import logging
+import os
+import re
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from spmd import backends, ir, sharded
+from spmd.errors import RankError, SpmdError
+from spmd.modes import ParallelMode
+from spmd.passes.budget import fit_budget
+from spmd.passes.context import Choices, Context, Pass, Setting
+from spmd.passes.forecast import excess, forecast
+from spmd.passes.leases import pooled_bytes
+from spmd.passes.memory import Memory, predict_memory, tensors_in
+from spmd.passes.pipeline import (
+    copy_module,
+    lowering_context,
+    lowering_passes,
+    preparing_passes,
+    run_passes,
+)
+from spmd.passes.profile import Profiler
+from spmd.passes.store import Store, can_move, is_offloaded
+from spmd.ranks import channel
+from spmd.runtime.agreement import digest
+from spmd.runtime.buffers import BufferPool
+from spmd.runtime.executable import Executable
+from spmd.runtime.program import Program
+from spmd.sizes import expression
+
+log = logging.getLogger("spmd")
+
+_UNITS = {"": 1, "b": 1}
+_UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
+_UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+_ATTEMPTS = 3  # at a lower limit each time; after these, everything that saves memory is used
+_SLACK = 1.002  # on a prediction, for scalars and the allocator's rounding
+
+
+def parse_budget(given: Any) -> int | None:
+    """The bytes that `memory_budget` stands for."""
+    if given is None:
+        return None
+    if type(given) is not int and not isinstance(given, str):
+        raise TypeError(f'`memory_budget` must be an int or text such as "6GiB", not {given!r}.')
+    nbytes = given
+    if isinstance(given, str):
+        match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)\s*", given.lower())
+        if match is None or match[2] not in _UNITS:
+            raise ValueError(
+                f'`memory_budget` must be a number and a unit, such as "6GiB", not {given!r}. The '
+                "units are B, kB, MB, GB, TB, KiB, MiB, GiB and TiB."
+            )
+        nbytes = int(Fraction(match[1]) * _UNITS[match[2]])
+    if not 0 < nbytes < 2**62:
+        raise ValueError(f"`memory_budget` must be from 1 byte to 2**62, not {given!r}.")
+    return int(nbytes)
+
+
+def checked_folder(given: Any) -> Path | None:
+    if given is None:
+        return None
+    if not isinstance(given, str | os.PathLike):
+        raise TypeError(f"`offload_folder` must be the path of a folder, not {given!r}.")
+    if not os.path.isdir(given):
+        raise ValueError(f"`offload_folder` is {os.fspath(given)!r}, which is no folder. Make it.")
+    return Path(given).absolute()
+
+
+def format_bytes(nbytes: float) -> str:
+    power = min(max(int(nbytes).bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{int(nbytes)} B"
+
+
+@dataclass
+class _Plan:
+    """A program's predicted memory, and the sizes at which it is known to fit or not."""
+
+    memory: Memory
+    verdicts: dict[tuple[int, ...], bool] = field(default_factory=dict)
+
+
+class Tuning:
+    """One step's passes and budget. While it has any, all ranks build each program together."""
+
+    def __init__(
+        self,
+        passes: Sequence[Pass] = (),
+        schedule: Sequence[tuple[int, Sequence[Pass]]] = (),
+        budget: int | None = None,
+        folder: Path | None = None,
+    ) -> None:
+        self._passes, self._schedule = passes, list(schedule)
+        self._budget, self._folder = budget, folder
+        self._calls = -1  # before the present one
+        self._settled: dict[str, int] = {}
+        self._plans: weakref.WeakKeyDictionary[Program, _Plan] = weakref.WeakKeyDictionary()
+        self._profiler: Profiler | None = None
+        self._store: Store | None = None
+
+    def count_call(self) -> None:
+        self._calls += 1
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a stage of the schedule waits. Any that were passed over come one a call."""
+        return bool(self._schedule) and self._schedule[0][0] <= self._calls
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self._passes) or self._budget is not None or self.is_due
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A stage gets one attempt. If that fails on any rank, the passes before it stay."""
+        was_due, before = self.is_due, (self._passes, self._settled)
+        try:
+            yield
+        except Exception:
+            self._passes, self._settled = before
+            raise
+        finally:
+            if was_due:
+                del self._schedule[0]
+
+    def fits(self, program: Program, values: list[Any], pool: BufferPool) -> bool:
+        """Whether the program keeps to the budget at this call's sizes, beside all else held."""
+        if self._budget is None:
+            return True
+        plan, symbols = self._plans[program], program.captured.symbols
+        sizes = tuple(values[expr.index] for expr in symbols)
+        if sizes not in plan.verdicts:
+            if len(plan.verdicts) > 4096:
+                plan.verdicts.clear()
+            peak = plan.memory.peak_for(
+                dict(zip(map(expression, symbols.values()), sizes, strict=True))
+            )
+            peak += max(pool.nbytes - plan.memory.pooled, 0) + _other_bytes(program)
+            plan.verdicts[sizes] = peak <= self._budget
+        return plan.verdicts[sizes]
+
+    def finish(
+        self,
+        program: Program,
+        backend: backends.Backend,
+        pool: BufferPool,
+        mode: ParallelMode,
+        others: list[Program],
+    ) -> list[Program]:
+        """Compiles the program. Gives those of the step's other programs that may still run."""
+        if self._profiler is None or self._profiler.control is not channel():
+            self._profiler = Profiler(channel())
+        if self._store is None and (mode.device.type != "cpu" or self._folder is not None):
+            self._store = Store(mode.device, self._folder)
+        passes = self._schedule[0][1] if self.is_due else self._passes
+        inherited = {} if self.is_due else self._settled
+        staying = [] if self.is_due else others
+        setting = Setting(
+            profiler=self._profiler,
+            store=self._store,
+            fused=backends.fuses(backend),
+            once=program.captured.runs_once,
+            other_bytes=_other_bytes(program),
+            pooled_bytes=pooled_bytes(each for t in _tenants(staying) for each in t.leases),
+            limit=None if self._budget is None else max(int(self._budget / _SLACK), 1),
+            inherited=inherited,
+            settled=dict(inherited),
+        )
+        context = Context(memory_budget=self._budget, mesh=mode.mesh, setting=setting)
+        build = functools.partial(self._build, program, passes, context, backend, pool)
+        with pool.vacated():
+            try:
+                program.finish(backend, pool, build)
+                if not getattr(program.executable, "is_tuned", False):
+                    raise SpmdError(
+                        "`passes`, `schedule` and `memory_budget` need the whole step as one graph, "
+                        "which a pipeline is not, nor a module from `gm_transformation` that is "
+                        "more than its graph.\n  Leave out one or the other."
+                    )
+                self._check_alike(program, passes)
+            except Exception:
+                pool.keep_only(_tenants(others))
+                raise
+            staying = staying if setting.is_compatible else []
+            pool.keep_only(_tenants([program, *staying]))
+        self._passes, self._settled = passes, setting.settled
+        for plan in self._plans.values():
+            plan.verdicts.clear()
+        return staying
+
+    def _check_alike(self, program: Program, passes: Sequence[Pass]) -> None:
+        """No rank retires a program unless all have the new one, and can run it together."""
+        assert program.executable is not None
+        rows = channel().exchange("building a step", [digest(program.executable.signature)])
+        if self.is_due and any(row != rows[0] for row in rows):
+            names = ", ".join(each.__name__ for each in passes)
+            raise RankError(
+                f"After the passes {names}, the ranks would communicate differently.\n"
+                "  A pass must change collectives alike on every rank."
+            )
+
+    def _build(
+        self,
+        program: Program,
+        passes: Sequence[Pass],
+        context: Context,
+        backend: backends.Backend,
+        pool: BufferPool,
+        gm: fx.GraphModule,
+        state: list[Tensor],
+    ) -> Executable:
+        named = {info.name: t for info, t in zip(ir.inputs(gm.graph).values(), state, strict=False)}
+        context.setting.movable = frozenset(name for name, t in named.items() if can_move(t))
+        context.choices.offloaded = frozenset(name for name, t in named.items() if is_offloaded(t))
+        context = replace(context, dump=backends.dumper(backend, gm))
+        gm = run_passes(copy_module(gm), [*preparing_passes(), *passes], context)
+        if self._budget is None:
+            once = context.setting.once
+            executable = Executable(
+                gm, backend, pool, once, lowering_context(context), lowering_passes()
+            )
+        else:
+            executable, memory = _fit(gm, context, backend, pool)
+            self._plans[program] = _Plan(memory)
+            executable.memory = memory
+        executable.is_tuned = True
+        with torch.inference_mode(False):
+            executable.bind(state)  # moving state takes room, which the arena has left for now
+        return executable
+
+
+def _fit(
+    gm: fx.GraphModule, context: Context, backend: backends.Backend, pool: BufferPool
+) -> tuple[Executable, Memory]:
+    """Plans by estimates, compiles, and measures what was compiled. If that is over, aims lower."""
+    setting, profiler = context.setting, context.profiler
+    budget = setting.limit
+    assert budget is not None
+    for attempt in range(_ATTEMPTS + 1):
+        trying = replace(context, choices=replace(context.choices))
+        chosen = run_passes(copy_module(gm), [fit_budget], trying)
+        # A first step is compiled too: run op by op, it would need more memory than any other.
+        once = setting.once and not setting.fused
+        executable = Executable(
+            chosen, backend, pool, once, lowering_context(trying), lowering_passes()
+        )
+        memory = predict_memory(
+            executable.gm,
+            scales=profiler.meter,
+            offloaded=trying.choices.offloaded,
+            creates_state=setting.once,
+        )
+        if memory.unbounded:
+            origin = memory.unbounded[0].meta.get("origin")
+            raise SpmdError(
+                "`memory_budget` cannot be kept by a step in which a tensor's size depends on data "
+                f"and has no bound.\n  {origin.source if origin else memory.unbounded[0]}\n"
+                "  Use a mask in its place, or leave out the budget."
+            )
+        assert setting.limit is not None
+        needed = excess(memory, trying) + setting.limit
+        if profiler.largest(needed - budget) <= 0:
+            log.info(
+                "a program needs %s: %s", format_bytes(needed), _described(chosen, trying.choices)
+            )
+            return executable, memory
+        if profiler.largest(needed > budget and not setting.limit):
+            break
+        if needed > budget:
+            estimate = excess(forecast(chosen, trying), trying) + setting.limit
+            is_stuck = estimate > setting.limit or attempt == _ATTEMPTS - 1
+            setting.limit = 0 if is_stuck else max(estimate - (needed - budget) - budget // 200, 0)
+    raise _over_budget(context, memory, needed)
+
+
+def _described(gm: fx.GraphModule, choices: Choices) -> str:
+    def marked(key: str) -> int:
+        return sum(bool(node.meta.get(key)) for node in gm.graph.nodes)
+
+    return (
+        f"{marked('recompute')} ops recomputed, {marked('offload')} activations and "
+        f"{len(choices.offloaded)} tensors of state offloaded, {len(choices.kept)} parameters "
+        f"kept gathered, gathers {choices.prefetch_depth} ahead"
+    )
+
+
+def _over_budget(context: Context, memory: Memory, needed: int) -> SpmdError:
+    """The same error on every rank, with the figures of the fullest."""
+    kinds = memory.at_peak()
+    kinds["optimizer state"] += context.setting.other_bytes
+    found = context.profiler.control.gather("memory_budget", [needed, kinds])
+    needed, kinds = max(found, key=lambda each: each[0])
+    smallest = -(-int(needed * _SLACK * 1.005) // 1024) * 1024  # the next program differs a little
+    parts = sorted(kinds.items(), key=lambda item: -item[1])
+    hints = ["use a smaller batch", 'shard the state with "fully_shard" over more ranks']
+    if context.setting.store is None:
+        hints.append("pass `offload_folder=`")
+    assert context.memory_budget is not None
+    return SpmdError(
+        f"The step does not fit its memory_budget of {format_bytes(context.memory_budget)}. The "
+        f"smallest that it can meet is memory_budget={smallest} ({format_bytes(smallest)}).\n"
+        f"  At that peak: {', '.join(f'{k} {format_bytes(n)}' for k, n in parts if n)}.\n"
+        f"  Raise the budget, {', '.join(hints[:-1])} or {hints[-1]}."
+    )
+
+
+def _tenants(programs: Sequence[Program]) -> list[Any]:
+    return [p.executable.tenant for p in programs if isinstance(p.executable, Executable)]
+
+
+def _other_bytes(program: Program) -> int:
+    """The optimizers' state that the program does not take, as on a call that only accumulates."""
+    taken = {id(slot.read.value) for slot in program.state.slots.values()}
+    states = [state for opt in program.captured.all_optimizers for state in opt.state.values()]
+    tensors = [
+        t for state in states for t in tensors_in(list(state.values())) if id(t) not in taken
+    ]
+    locals_ = [sharded.local(tensor) for tensor in tensors]
+    return sum(t.nbytes for t in locals_ if not t.is_meta and not is_offloaded(t))

@@ -135,13 +135,10 @@ def _is_torchs(function: Any) -> bool:
 
 def release(value: Any) -> None:
     """Frees a tensor's memory, unless it needs a gradient or another tensor still uses it."""
-    if (
-        isinstance(value, torch.Tensor)
-        and value.layout == torch.strided
-        and not value.requires_grad
-    ):
-        if not is_aliased(value) and value.untyped_storage().resizable():
-            value.untyped_storage().resize_(0)
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.requires_grad:
+        return
+    if not is_aliased(value) and value.untyped_storage().resizable():
+        value.untyped_storage().resize_(0)
 
 
 def add_free_activations(graph: fx.Graph, activation_node_names: Iterable[str]) -> None:

@@ -13,7 +13,7 @@ from torch import fx
 
 from spmd._torch.nodes import OpOverload, is_view, mutates
 from spmd.backends.nodes import draws
-from spmd.passes.blocks import block, label, stretches
+from spmd.passes.blocks import Stretch, block, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
 from spmd.passes.memory import is_library_op, output_bytes, tensors_in
@@ -53,9 +53,8 @@ def _is_small(stretch: list[fx.Node]) -> bool:
 
 
 def _divide(graph: fx.Graph) -> Iterator[Region]:
-    def kind(stretch: list[fx.Node]) -> tuple[bool, bool]:
-        name = label(stretch)
-        return name is not None and name[0] == "forward", _is_small(stretch)
+    def kind(stretch: Stretch) -> tuple[bool, bool]:
+        return stretch.phase == "forward", _is_small(stretch)
 
     for (is_forward, is_small), members in itertools.groupby(stretches(graph), kind):
         run = list(members) if is_forward else []
@@ -64,7 +63,7 @@ def _divide(graph: fx.Graph) -> Iterator[Region]:
         for start in range(0, len(run), length):
             chunk = run[start : start + length]
             nodes = [node for stretch in chunk for node in stretch if node.op.startswith("call")]
-            yield Region({name[1] for name in map(label, chunk) if name}, nodes)
+            yield Region({stretch.name for stretch in chunk}, nodes)
 
 
 class Activations:
@@ -73,7 +72,7 @@ class Activations:
     def __init__(self, graph: fx.Graph) -> None:
         self._effects = effects = Effects(graph)
         self._gathered = gathered_values(graph, effects)
-        self._labels = {node: label(stretch) for stretch in stretches(graph) for node in stretch}
+        self._labels = {node: stretch.label for stretch in stretches(graph) for node in stretch}
         self.regions = list(_divide(graph))[:-1]  # the backward pass starts with the last
         self._saved: set[fx.Node] = set()
         for region in self.regions:
@@ -203,7 +202,7 @@ def repeat_marked(gm: fx.GraphModule, context: Context) -> None:
     }
     copies: dict[fx.Node, fx.Node] = {}
     for stretch in stretches(graph):
-        if (label(stretch) or ("",))[0] != "backward":
+        if stretch.phase != "backward":
             continue
         is_cut = len(stretch) >= _FUSED_NODES and not _is_small(stretch)
         for user in stretch:

@@ -90,20 +90,39 @@ def plan_memory(gm: fx.GraphModule, context: Context) -> None:
     span = {
         lease: (min(indices), max(indices)) for lease, indices in uses.items() if lease.key is None
     }
-    placed: list[Lease] = []
-    for lease in sorted(span, key=lambda lease: (-lease.nbytes, span[lease])):
+    exact = {lease: lease.nbytes for lease in span}
+    plans = [_first_fit(span, sizes) for sizes in (exact, _evened(exact))]
+    best = min(plans, key=lambda plan: max((at + exact[k] for k, at in plan.items()), default=0))
+    for lease, offset in best.items():
+        lease.offset = offset
+
+
+def _evened(sizes: dict[Lease, int]) -> dict[Lease, int]:
+    """Rounds nearly equal sizes up to one, so that each can take the place of any other."""
+    evened, common = {}, 0
+    for lease in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if not common or sizes[lease] < 0.8 * common:
+            common = sizes[lease]
+        evened[lease] = common
+    return evened
+
+
+def _first_fit(span: dict[Lease, tuple[int, int]], sizes: dict[Lease, int]) -> dict[Lease, int]:
+    offsets: dict[Lease, int] = {}
+    for lease in sorted(span, key=lambda lease: (-sizes[lease], span[lease])):
         first, last = span[lease]
         rivals = [
             other
-            for other in placed
+            for other in offsets
             if other.device == lease.device and span[other][0] <= last and first <= span[other][1]
         ]
-        lease.offset = 0
-        for other in sorted(rivals, key=lambda other: other.offset):
-            if lease.offset + lease.nbytes <= other.offset:
+        offset = 0
+        for other in sorted(rivals, key=offsets.__getitem__):
+            if offset + sizes[lease] <= offsets[other]:
                 break
-            lease.offset = max(lease.offset, other.offset + other.nbytes)
-        placed.append(lease)
+            offset = max(offset, offsets[other] + sizes[other])
+        offsets[lease] = offset
+    return offsets
 
 
 def _copy_returned_values(graph: fx.Graph) -> None:

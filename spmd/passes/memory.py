@@ -241,7 +241,7 @@ def _known_workspace(node: fx.Node) -> int | None:
         if call.kernel.run != call.kernel.gm.forward:
             return 0
         values = [v for arg in node.all_input_nodes for v in tensors_in(arg.meta.get("val"))]
-        length = min(call.kernel.longest, sum(value.numel() for value in values))
+        length = min(call.kernel.longest, sum(value.numel() for value in values) // call.columns)
         return 5 * length * max((value.dtype.itemsize for value in values), default=0)
     if isinstance(call, Coalesced):
         return 2 * output_bytes(node)

@@ -11,7 +11,7 @@ from torch import Tensor, fx
 
 from spmd import ir
 from spmd.fx import get_output_node
-from spmd.passes.blocks import label, stretches
+from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
 from spmd.passes.kernel import Update
@@ -74,7 +74,7 @@ def copy_offloaded(gm: fx.GraphModule, context: Context) -> None:
     effects = Effects(graph)
     gathered = gathered_values(graph, effects)
     parts = stretches(graph)
-    phases = [(label(stretch) or ("",))[0] for stretch in parts]
+    phases = [stretch.phase for stretch in parts]
     number = {node: index for index, stretch in enumerate(parts) for node in stretch}
     heads = [next((n for n in stretch if n.op != "placeholder"), None) for stretch in parts]
 
@@ -167,7 +167,7 @@ def update_offloaded(gm: fx.GraphModule, context: Context) -> None:
         and node.meta["input"].role is ir.Role.OPTIMIZER
         and node.meta["input"].name in offloaded
     ]
-    backward = [s for s in stretches(graph) if (label(s) or ("",))[0] == "backward"]
+    backward = [s for s in stretches(graph) if s.phase == "backward"]
     if state and backward:
         with graph.inserting_before(backward[len(backward) // 2][0]):
             insert_call(gm, "warm", store.warm, (state,))

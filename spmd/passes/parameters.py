@@ -12,7 +12,7 @@ from torch import fx
 from spmd import collectives, ir
 from spmd._torch.nodes import CAST, is_view
 from spmd.fx import get_output_node
-from spmd.passes.blocks import label, stretches
+from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
 from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows, Split
@@ -124,15 +124,14 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
             if node not in sources and any(arg in sources for arg in node.all_input_nodes)
         ]
         used = {g for node in users for arg in node.all_input_nodes for g in sources.get(arg, ())}
-        name = label(stretch)
-        used |= pinned.get(name, set())
+        used |= pinned.get(stretch.label, set())
         if not used:
             continue
         fresh = any(last_use.get(node, (-1,))[0] != unit for node in used)
         if head is None or (fresh and size >= enough):
             unit, size = unit + 1, 0
             head = next(node for node in stretch if node.op != "placeholder")
-        now = name[0] if name else None
+        now = stretch.phase
         for node in sorted(used, key=lambda node: (shards[node], node)):
             then, when = last_use.get(node, (-1, None))
             # Any sooner, its next gather would start by the time that this copy is freed.
@@ -263,11 +262,11 @@ def share_updates(gm: fx.GraphModule, context: Context) -> None:
         rows.meta["val"] = split.shard(target.meta["val"], rank)
         write.args = (rows, node.args[0])
 
+    least = 2**18 if context.choices.defer else 2**23  # a forward pass waits for each in turn
+    enough = min(max(sum(map(nbytes, gathers)) // 8, least), _MOST_SHARED_BYTES)
     batches: list[list[fx.Node]] = []
     for alike in _by_kind(sorted(gathers, key=targets.__getitem__)):
-        size = enough = _MOST_SHARED_BYTES
-        if context.choices.defer:  # the next forward pass waits for one batch after the other
-            enough = min(max(sum(map(nbytes, alike)) // 16, 2**18), enough)
+        size = enough
         for node in alike:
             if size >= enough:
                 batches.append([])

@@ -23,6 +23,7 @@ from spmd.passes.offload import copy_offloaded, update_offloaded
 from spmd.passes.parameters import delay_waits, prefetch, regather, share_updates
 from spmd.passes.prepare import drop_aliases, restore_meta
 from spmd.passes.schedule import sink_update, write_back_early
+from spmd.passes.sharing import share_early
 from spmd.passes.update import flat_update
 
 logger = logging.getLogger("spmd")
@@ -49,6 +50,7 @@ def lowering_passes() -> list[Pass]:
         sink_update,
         flat_update,
         write_back_early,
+        share_early,
         update_offloaded,
         mark_tail,
         plan_memory,

@@ -186,9 +186,9 @@ class Tuning:
                 program.finish(backend, pool, build)
                 if not getattr(program.executable, "is_tuned", False):
                     raise SpmdError(
-                        "`passes`, `schedule` and `memory_budget` need the whole step as one graph, "
-                        "which a pipeline is not, nor a module from `gm_transformation` that is "
-                        "more than its graph.\n  Leave out one or the other."
+                        "`passes`, `schedule` and `memory_budget` need the whole step as one "
+                        "graph, which a pipeline is not, nor a module from `gm_transformation` "
+                        "that is more than its graph.\n  Leave out one or the other."
                     )
                 self._check_alike(program, passes)
             except Exception:

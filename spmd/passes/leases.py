@@ -91,7 +91,9 @@ def plan_memory(gm: fx.GraphModule, context: Context) -> None:
         lease: (min(indices), max(indices)) for lease, indices in uses.items() if lease.key is None
     }
     exact = {lease: lease.nbytes for lease in span}
-    plans = [_first_fit(span, sizes) for sizes in (exact, _evened(exact))]
+    # First fit is a matter of luck, so it gets four tries: also from the end of the step.
+    backwards = {lease: (-last, -first) for lease, (first, last) in span.items()}
+    plans = [_first_fit(s, sizes) for s in (span, backwards) for sizes in (exact, _evened(exact))]
     best = min(plans, key=lambda plan: max((at + exact[k] for k, at in plan.items()), default=0))
     for lease, offset in best.items():
         lease.offset = offset

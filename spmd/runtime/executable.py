@@ -16,7 +16,6 @@ from spmd.passes.context import Context, Pass
 from spmd.passes.defer import split_tail
 from spmd.passes.effects import Effects
 from spmd.passes.kernel import Sweep
-from spmd.passes.memory import Memory
 from spmd.passes.pipeline import copy_module, default_passes, run_passes
 from spmd.passes.signature import signature
 from spmd.passes.store import can_move, is_offloaded, is_packed
@@ -47,7 +46,6 @@ class Executable:
         self.gm = gm = run_passes(copy_module(gm), passes, context)
         self.context = context
         self.is_tuned = False  # whether it has had the user's passes and budget
-        self.memory: Memory | None = None  # under a budget, what it was predicted to need
         nodes = list(gm.graph.nodes)
         exchanges = [node.meta["exchange"] for node in nodes if "exchange" in node.meta]
         for index, exchange in enumerate(exchanges):

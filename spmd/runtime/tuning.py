@@ -226,7 +226,7 @@ class Tuning:
         context.setting.movable = frozenset(name for name, t in named.items() if can_move(t))
         context.choices.offloaded = frozenset(name for name, t in named.items() if is_offloaded(t))
         context = replace(context, dump=backends.dumper(backend, gm))
-        gm = run_passes(copy_module(gm), [*preparing_passes(), *passes], context)
+        given, gm = gm, run_passes(copy_module(gm), [*preparing_passes(), *passes], context)
         if self._budget is None:
             once = context.setting.once
             executable = Executable(
@@ -235,7 +235,7 @@ class Tuning:
         else:
             executable, memory = _fit(gm, context, backend, pool)
             self._plans[program] = _Plan(memory)
-            executable.memory = memory
+            given.meta["memory"] = memory
         executable.is_tuned = True
         with torch.inference_mode(False):
             executable.bind(state)  # moving state takes room, which the arena has left for now

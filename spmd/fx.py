@@ -10,11 +10,13 @@ from torch import fx
 
 from spmd._torch.memory import is_aliased
 from spmd._torch.ops import overloads, schema
+from spmd.functional import decompose_and_functionalize
 
 __all__ = [
     "add_args_process",
     "add_free_activations",
     "add_postprocess",
+    "decompose_and_functionalize",
     "get_output_node",
     "move_primals_to_head",
 ]

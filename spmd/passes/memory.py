@@ -14,7 +14,7 @@ from torch import Tensor, fx
 
 from spmd import collectives, ir
 from spmd._torch.allocations import largest
-from spmd._torch.nodes import CAST, OpOverload, is_view
+from spmd._torch.nodes import CAST, OpOverload, is_view, mutates
 from spmd.backends.segments import UnitCall
 from spmd.passes.blocks import block
 from spmd.passes.coalesce import Coalesced
@@ -110,7 +110,8 @@ def copies(node: fx.Node) -> bool:
     if node.target is not aten.reshape.default:
         return False
     old, strides, new = (
-        [largest(n) or 1 for n in s] for s in (source.shape, source.stride(), value.shape)
+        [1 if (n := largest(size)) is None else n for size in s]
+        for s in (source.shape, source.stride(), value.shape)
     )
     try:
         torch.empty_strided(old, strides, device="meta").view(new)
@@ -124,7 +125,7 @@ def is_alias(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or not node.all_input_nodes:
         return False
-    if op is collectives.wait or op.overloadpacket.__name__.endswith("_"):
+    if op is collectives.wait or mutates(op):
         return True
     return is_view(op) and not copies(node)
 

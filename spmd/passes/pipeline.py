@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torch import fx
 
+from spmd._torch.tracing import graph_module
 from spmd.errors import SpmdError
 from spmd.fx import get_output_node
 from spmd.passes.activations import repeat_marked
@@ -70,7 +71,7 @@ def copy_module(gm: fx.GraphModule) -> fx.GraphModule:
     copies: dict[fx.Node, fx.Node] = {}
     for node in gm.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    return fx.GraphModule(gm, graph)
+    return graph_module(graph, gm)
 
 
 def interface(graph: fx.Graph) -> tuple[int, int]:

@@ -104,7 +104,7 @@ def test_ranks_keep_the_budget_while_their_batches_grow_apart(ranks):
 
 def test_memory_is_predicted_by_kind_without_running_anything():
     seen = []
-    model, opt = oracle.check(calls=2, gm_transformation=lambda gm: seen.append(gm) or gm)
+    model, _ = oracle.check(calls=2, gm_transformation=lambda gm: seen.append(gm) or gm)
     memory = predict_memory(seen[-1])
     assert list(memory.kinds) == list(KINDS)
     assert memory.peaks == [sum(each) for each in zip(*memory.kinds.values(), strict=True)]

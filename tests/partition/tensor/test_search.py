@@ -180,9 +180,7 @@ def test_a_model_with_nothing_to_split_is_said_to_be_replicated():
 
 def test_pairs_in_a_chain_meet_where_it_is_narrow():
     widths = [6, 24, 6, 25, 6]
-    layers = [
-        m for pair in itertools.pairwise(widths) for m in (nn.Linear(*pair), nn.Tanh())
-    ]
+    layers = [m for pair in itertools.pairwise(widths) for m in (nn.Linear(*pair), nn.Tanh())]
     program = regression(nn.Sequential(*layers), 3, 6).split()
     assert [program.placement(f"{i}.weight") for i in (0, 2, 4, 6)] == [Shard(0), Shard(1)] * 2
     assert program.sent() == {("forward", "all_reduce"): 2, ("backward", "all_reduce"): 1}

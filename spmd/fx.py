@@ -22,7 +22,7 @@ __all__ = [
 ]
 
 # These may return their input, or a view of it, though their schemas do not say so.
-_SILENT_ALIASES = (
+_SILENT_ALIASES: tuple[str, ...] = (
     "dropout",
     "unsafe",
     "type_as",

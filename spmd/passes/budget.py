@@ -13,7 +13,7 @@ from spmd import ir
 from spmd.fx import get_output_node
 from spmd.passes.activations import Activations, Region, Rung, free_activations
 from spmd.passes.context import Context
-from spmd.passes.forecast import excess, forecast
+from spmd.passes.forecast import excess, forecast, number_nodes
 from spmd.passes.memory import Memory, output_bytes
 from spmd.passes.nodes import phase
 from spmd.passes.overlap import spend_memory
@@ -142,8 +142,7 @@ def _save(gm: fx.GraphModule, context: Context, means: Collection[str]) -> None:
         )
     if "recompute" in means:
         Activations(gm.graph).pin_gathers()
-    for place, node in enumerate(gm.graph.nodes):
-        node.meta["place"] = place
+    number_nodes(gm)
     limit = context.setting.limit
     memory = forecast(gm, context) if limit else None
     if not context.profiler.largest(memory is None or excess(memory, context) > 0):

@@ -11,17 +11,24 @@ from spmd.passes.memory import Memory, predict_memory
 from spmd.passes.pipeline import copy_module, lowering_context, lowering_passes
 
 
+def number_nodes(gm: fx.GraphModule) -> None:
+    """Gives each node `meta["place"]`, by which it is found again in a forecast."""
+    for place, node in enumerate(gm.graph.nodes):
+        node.meta["place"] = place
+
+
 def forecast(gm: fx.GraphModule, context: Context) -> Memory:
     """Lowers a copy of the graph, as the choices and marks stand. Not collective."""
     setting = context.setting
     marks = [
-        [bool(n.meta.get(key)) for key in ("recompute", "offload", "pinned")]
+        [n, *(n.meta.get(key) for key in ("recompute", "offload", "pinned"))]
         for n in gm.graph.nodes
     ]
-    key = gm.graph, replace(context.choices), marks
+    key = replace(context.choices), marks
     for known, memory in setting.forecasts:
         if known == key:
             return memory
+    number_nodes(gm)
     lowered, final = copy_module(gm), lowering_context(context)
     for apply in lowering_passes():
         lowered = apply(lowered, final) or lowered

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -91,9 +92,12 @@ def plan_memory(gm: fx.GraphModule, context: Context) -> None:
         lease: (min(indices), max(indices)) for lease, indices in uses.items() if lease.key is None
     }
     exact = {lease: lease.nbytes for lease in span}
-    # First fit is a matter of luck, so it gets four tries: also from the end of the step.
-    backwards = {lease: (-last, -first) for lease, (first, last) in span.items()}
-    plans = [_first_fit(s, sizes) for s in (span, backwards) for sizes in (exact, _evened(exact))]
+    evened = _evened(exact)
+    counts = Counter(evened.values())
+    # Largest first; or the blocks' many equal leases first, on a grid that odd ones cannot shift.
+    bulk = {lease: size * counts[size] for lease, size in evened.items()}
+    tries = (exact, exact), (evened, evened), (evened, bulk)
+    plans = [_first_fit(span, sizes, weights) for sizes, weights in tries]
     best = min(plans, key=lambda plan: max((at + exact[k] for k, at in plan.items()), default=0))
     for lease, offset in best.items():
         lease.offset = offset
@@ -109,9 +113,11 @@ def _evened(sizes: dict[Lease, int]) -> dict[Lease, int]:
     return evened
 
 
-def _first_fit(span: dict[Lease, tuple[int, int]], sizes: dict[Lease, int]) -> dict[Lease, int]:
+def _first_fit(
+    span: dict[Lease, tuple[int, int]], sizes: dict[Lease, int], weights: dict[Lease, int]
+) -> dict[Lease, int]:
     offsets: dict[Lease, int] = {}
-    for lease in sorted(span, key=lambda lease: (-sizes[lease], span[lease])):
+    for lease in sorted(span, key=lambda lease: (-weights[lease], span[lease])):
         first, last = span[lease]
         rivals = [
             other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -39,8 +39,8 @@ _LIBRARY_WORDS = ("mm", "convolution", "attention", "linalg", "sort", "topk", "r
 class Scales(Protocol):
     """Measures what shapes alone do not tell."""
 
-    def workspace(self, node: fx.Node) -> int:
-        """What the op holds for a while, beyond its inputs and outputs."""
+    def extras(self, node: fx.Node) -> tuple[int, int]:
+        """The bytes that the op holds for a while, and those that stay on with its result."""
 
     def rise(self, call: UnitCall, dying: Sequence[bool]) -> int:
         """How far memory rises in a compiled segment, which may free the `dying` inputs."""
@@ -298,13 +298,13 @@ def predict_memory(
             if creates_state and result.role is ir.Role.OPTIMIZER:
                 each.first = -1
 
-    def workspace(node: fx.Node) -> int:
-        known = _known_workspace(node)
-        if known is not None:
-            return known
-        is_run = not fused or is_library_op(node)
-        return scales.workspace(node) if scales is not None and is_run else 0
-
+    workspace: dict[fx.Node, int] = {}
+    for node in (step for step in steps if isinstance(step, fx.Node)):
+        if (known := _known_workspace(node)) is not None:
+            workspace[node] = known
+        elif scales is not None and held.made_by.get(node) and (not fused or is_library_op(node)):
+            workspace[node], surplus = scales.extras(node)
+            held.made_by[node][0].nbytes += surplus
     return _curves(graph, steps, held, workspace, scales)
 
 
@@ -312,7 +312,7 @@ def _curves(
     graph: fx.Graph,
     steps: list[fx.Node | UnitCall],
     held: _Allocations,
-    workspace: Callable[[fx.Node], int],
+    workspace: Mapping[fx.Node, int],
     scales: Scales | None,
 ) -> Memory:
     count = len(steps)
@@ -347,7 +347,7 @@ def _curves(
             ]
             peaks.append(before[index] + scales.rise(step, dying))
         else:
-            peaks.append(alive[index] + workspace(step))
+            peaks.append(alive[index] + workspace.get(step, 0))
         kinds["activations"][index] += peaks[-1] - alive[index]
     nodes = [step.segment[0] if isinstance(step, UnitCall) else step for step in steps]
     return Memory(nodes, before, peaks, after, kinds, pooled, resident, held.unbounded, held.sizes)

@@ -23,6 +23,7 @@ from spmd.passes.memory import is_alias, output_bytes, tensors_in
 
 aten = torch.ops.aten
 
+_MARK = 7 * 512 + 1  # bytes, allocated and freed to show where in a recording the work lies
 _REPEATS = 3  # the first run of a shape also prepares its kernel
 _LONG = 0.05  # seconds; an op that takes this long is not run a third time
 # Made-up integers are zeros. These ops could turn them into a bad index, or divide by them.
@@ -93,21 +94,25 @@ def _undisturbed(device: torch.device) -> Iterator[None]:
         yield
 
 
-def _rise(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> int:
-    """How far memory rises during the work that `prepare` returns."""
+def _rise(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> tuple[int, int]:
+    """How far memory rises during the work that `prepare` returns, and where it ends up."""
 
-    def measure() -> int:
+    def mark() -> None:
+        torch.empty(_MARK, dtype=torch.uint8, device=device)
+
+    def measure() -> tuple[int, int]:
         with _undisturbed(device), recording(device) as changes:
             work = prepare()
-            torch.empty(mark, dtype=torch.uint8, device=device)
-            work()
-            del work
-        # An allocator may round the mark's size up, so it is known by being freed at once.
+            mark()
+            result = work()
+            mark()
+            del work, result
+        # An allocator may round a mark's size up, so it is known by being freed at once.
         pairs = enumerate(itertools.pairwise(changes))
-        start = next(i for i, (a, b) in pairs if a == -b and mark <= a < mark + 512)
-        return max(itertools.accumulate(changes[start + 2 :], initial=0))
+        first, *_, last = (i for i, (a, b) in pairs if a == -b and _MARK <= a < _MARK + 512)
+        levels = list(itertools.accumulate(changes[first + 2 : last], initial=0))
+        return max(levels), levels[-1]
 
-    mark = 7 * 512 + 1
     with ThreadPoolExecutor(1) as thread:  # the caller's may be under the user's own profiler
         return thread.submit(measure).result()
 
@@ -140,7 +145,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.times: dict[str, tuple[float, float]] = {}
-        self._workspaces: dict[str, int] = {}
+        self._extras: dict[str, tuple[int, int]] = {}
         self._rises: dict[Hashable, int] = {}
 
     def time(self, node: fx.Node) -> tuple[float, float]:
@@ -148,7 +153,8 @@ class Meter:
         if (key := op_key(node)) is None:
             return 0.0, 0.0
         if key not in self.times:
-            device, runs = _device([node, *node.all_input_nodes]), []
+            device = _device([node, *node.all_input_nodes])
+            runs: list[tuple[float, float]] = []
             # An op may refuse made-up values, as a factorisation does a singular matrix.
             with contextlib.suppress(Exception), _undisturbed(device):
                 work = _call(node)
@@ -157,16 +163,17 @@ class Meter:
             self.times[key] = min(runs, default=(0.0, 0.0))
         return self.times[key]
 
-    def workspace(self, node: fx.Node) -> int:
+    def extras(self, node: fx.Node) -> tuple[int, int]:
         if (key := op_key(node)) is None:
-            return 0
-        if key not in self._workspaces:
+            return 0, 0
+        if key not in self._extras:
+            size = output_bytes(node)
             try:
-                rise = _rise(lambda: _call(node), _device([node, *node.all_input_nodes]))
+                rise, end = _rise(lambda: _call(node), _device([node, *node.all_input_nodes]))
             except Exception:
-                rise = 2 * output_bytes(node)
-            self._workspaces[key] = max(rise - output_bytes(node), 0)
-        return self._workspaces[key]
+                rise, end = 2 * size, size
+            self._extras[key] = max(rise - max(end, size), 0), max(end - size, 0)
+        return self._extras[key]
 
     def can_run(self, call: UnitCall) -> bool:
         """Whether made-up inputs are safe. A compiled kernel may end the process on a bad one."""
@@ -206,7 +213,7 @@ class Meter:
 
         if key not in self._rises:
             try:
-                self._rises[key] = _rise(prepare, _device(call.sources))
+                self._rises[key] = _rise(prepare, _device(call.sources))[0]
             except Exception:
                 self._rises[key] = sum(map(output_bytes, call.segment))
         return self._rises[key]

@@ -146,7 +146,12 @@ def prefetch_gathers(gm: fx.GraphModule, context: Context) -> None:
         context.choices.prefetch_depth = depth
 
     _settle(
-        gm, context, "prefetch", (1, len(sizes)), choose, lambda spare: 1 + spare // max(usual, 1)
+        gm,
+        context,
+        "prefetch",
+        (1, 2 * len(sizes)),
+        choose,
+        lambda spare: 1 + spare // max(usual, 1),
     )
 
 

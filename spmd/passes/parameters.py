@@ -188,7 +188,7 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
             common = splits, like, str(group), context.message_bytes
             shards = [_stored(node, effects) for node in alike]
             if alike[0].meta["kept"]:
-                key = group, like.dtype, tuple(splits), tuple(map(parameter_name, alike))
+                key = str(group), like.dtype, tuple(splits), tuple(map(parameter_name, alike))
                 is_written = not written.isdisjoint(shards)
                 exchange: AllGather = KeptGather(*common, key=key, is_written=is_written)
             else:

@@ -99,7 +99,13 @@ class Store:
     def copy(self, destinations: list[Tensor], sources: list[Tensor]) -> Wait:
         """Starts copying beside the compute. The lists are emptied once the copy is waited for."""
         done = self._beside(lambda: self._copy(destinations, sources))
-        return lambda: (done(), destinations.clear(), sources.clear())
+
+        def wait() -> None:
+            done()
+            destinations.clear()
+            sources.clear()
+
+        return wait
 
     def seconds_per_byte(self) -> float:
         """Of a copy between the device and here."""

@@ -21,8 +21,6 @@ from spmd.passes.signature import signature
 from spmd.passes.store import can_move, is_offloaded, is_packed
 from spmd.runtime.buffers import SMALL_BYTES, BufferPool, Tenant, pack
 
-Backend = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
-
 
 class Executable:
     """Runs a copy of a partitioned graph through the passes and the back end.
@@ -34,7 +32,7 @@ class Executable:
     def __init__(
         self,
         gm: fx.GraphModule,
-        backend: Backend,
+        backend: backends.Backend,
         pool: BufferPool,
         once: bool = False,
         context: Context = Context(),  # noqa: B008

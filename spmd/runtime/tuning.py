@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -24,7 +25,7 @@ from spmd.passes.budget import fit_budget
 from spmd.passes.context import Choices, Context, Pass, Setting
 from spmd.passes.forecast import excess, forecast
 from spmd.passes.leases import pooled_bytes
-from spmd.passes.memory import Memory, predict_memory, tensors_in
+from spmd.passes.memory import Memory, output_bytes, predict_memory, tensors_in
 from spmd.passes.pipeline import (
     copy_module,
     lowering_context,
@@ -56,7 +57,7 @@ def parse_budget(given: Any) -> int | None:
         return None
     if type(given) is not int and not isinstance(given, str):
         raise TypeError(f'`memory_budget` must be an int or text such as "6GiB", not {given!r}.')
-    nbytes = given
+    nbytes: Any = given
     if isinstance(given, str):
         match = re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*([a-z]*)\s*", given.lower())
         if match is None or match[2] not in _UNITS:
@@ -90,6 +91,7 @@ class _Plan:
     """A program's predicted memory, and the sizes at which it is known to fit or not."""
 
     memory: Memory
+    batch_bytes: int
     verdicts: dict[tuple[int, ...], bool] = field(default_factory=dict)
 
 
@@ -149,8 +151,13 @@ class Tuning:
                 dict(zip(map(expression, symbols.values()), sizes, strict=True))
             )
             peak += max(pool.nbytes - plan.memory.pooled, 0) + _other_bytes(program)
+            peak += self._batch_bytes(each for each in self._plans if each is not program)
             plan.verdicts[sizes] = peak <= self._budget
         return plan.verdicts[sizes]
+
+    def _batch_bytes(self, programs: Iterable[Program]) -> int:
+        """An idle program's guard holds the last batch that it was given."""
+        return sum(self._plans[each].batch_bytes for each in programs if each in self._plans)
 
     def finish(
         self,
@@ -165,6 +172,8 @@ class Tuning:
             self._profiler = Profiler(channel())
         if self._store is None and (mode.device.type != "cpu" or self._folder is not None):
             self._store = Store(mode.device, self._folder)
+        if self._budget is not None:
+            gc.collect()  # programs that have been dropped hold their last batch
         passes = self._schedule[0][1] if self.is_due else self._passes
         inherited = {} if self.is_due else self._settled
         staying = [] if self.is_due else others
@@ -173,7 +182,7 @@ class Tuning:
             store=self._store,
             fused=backends.fuses(backend),
             once=program.captured.runs_once,
-            other_bytes=_other_bytes(program),
+            other_bytes=_other_bytes(program) + self._batch_bytes(staying),
             pooled_bytes=pooled_bytes(each for t in _tenants(staying) for each in t.leases),
             limit=None if self._budget is None else max(int(self._budget / _SLACK), 1),
             inherited=inherited,
@@ -197,8 +206,10 @@ class Tuning:
             staying = staying if setting.is_compatible else []
             pool.keep_only(_tenants([program, *staying]))
         self._passes, self._settled = passes, setting.settled
-        for plan in self._plans.values():
-            plan.verdicts.clear()
+        for each in list(self._plans):
+            self._plans[each].verdicts.clear()
+            if each is not program and each not in staying:
+                del self._plans[each]
         return staying
 
     def _check_alike(self, program: Program, passes: Sequence[Pass]) -> None:
@@ -234,7 +245,8 @@ class Tuning:
             )
         else:
             executable, memory = _fit(gm, context, backend, pool)
-            self._plans[program] = _Plan(memory)
+            batches = [n for n, info in ir.inputs(gm.graph).items() if info.role is ir.Role.BATCH]
+            self._plans[program] = _Plan(memory, sum(map(output_bytes, batches)))
             given.meta["memory"] = memory
         executable.is_tuned = True
         with torch.inference_mode(False):
@@ -272,6 +284,12 @@ def _fit(
             )
         assert setting.limit is not None
         needed = excess(memory, trying) + setting.limit
+        log.debug(
+            "aiming at %d bytes gave %d: %s",
+            setting.limit,
+            needed,
+            _described(chosen, trying.choices),
+        )
         if profiler.largest(needed - budget) <= 0:
             log.info(
                 "a program needs %s: %s", format_bytes(needed), _described(chosen, trying.choices)

@@ -11,6 +11,7 @@ from torch import nn
 import spmd
 from spmd import deferred, passes
 from spmd.passes import exchanges, store
+from spmd.passes.nodes import phase
 from spmd.passes.registry import BUILT_IN
 from spmd.runtime.executable import Executable
 from tests import oracle
@@ -110,7 +111,7 @@ def test_each_pass_alone_has_its_effect_and_leaves_the_result_unchanged(ranks, t
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("seed, mode", enumerate(oracle.MODES))
+@pytest.mark.parametrize("seed, mode", list(enumerate(oracle.MODES)))
 def test_random_orders_leave_the_result_unchanged(ranks, tmp_path, seed, mode):
     draw = random.Random(seed)
     schedule = [(0, draw.sample(EXACT, len(EXACT))), (2, draw.sample(EXACT, 6))]
@@ -164,9 +165,7 @@ def test_a_saved_slice_does_not_keep_its_base():
         seen = []
         oracle.check(step, calls=1, passes=[*listed, lambda gm, c: seen.append(c.profile)])
         return next(
-            figures.memory_before
-            for node, figures in seen[0].items()
-            if node.target is aten.mse_loss.default
+            figures.memory_before for node, figures in seen[0].items() if phase(node) == "backward"
         )
 
     assert peak() - peak("free_activations") == 4 * (350 - 7) * 8

@@ -154,17 +154,27 @@ class Exchange:
 
 
 class AllReduce(Exchange):
-    """Sums `slots` over the group, in place."""
+    """Sums `slots` over the group, in place.
+
+    Unless `lease_scratch`, room for the peers' terms is allocated when the exchange starts.
+    """
 
     def __init__(
-        self, splits: Sequence[Split], like: Tensor, group: str, message_bytes: int
+        self,
+        splits: Sequence[Split],
+        like: Tensor,
+        group: str,
+        message_bytes: int,
+        lease_scratch: bool = True,
     ) -> None:
         super().__init__(splits, like, group, message_bytes)
         total = self._offsets(split.numel for split in splits)[-1]
         self._part = aligned(-(-total // self.size), self.dtype)
         self.by_sends &= self._part >= max(self._message, 1)
         self.terms = self.results = self._lease(total)
-        self.scratch = self._scratch_for([self._part], len(self.peers) if self.by_sends else 0)
+        scratch = self._scratch_for([self._part], len(self.peers) if self.by_sends else 0)
+        self._room = scratch.numel
+        self.scratch = scratch if lease_scratch else self._lease(0)
 
     def prepare(self) -> None:
         self.slots = self._carve_wholes(self.terms)
@@ -178,7 +188,9 @@ class AllReduce(Exchange):
 
     def _run(self) -> Iterator[None]:
         if self.by_sends:
-            adding = self._add_from(self.peers, self._part_pieces[self.rank], self.scratch.memory)
+            room = self.scratch.memory
+            room = room if len(room) else room.new_empty(self._room)
+            adding = self._add_from(self.peers, self._part_pieces[self.rank], room)
             next(adding)
             works = [w for peer in self.peers for w in self._send(self._part_pieces[peer], peer)]
             yield

@@ -239,7 +239,10 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
         for node in stretch
     }
     sharded_model = any(node.meta.get("purpose") == "parameter" for node in graph.nodes)
-    lease_results = not sharded_model or _keeps_shards(graph, gradients, effects)
+    lease_results = not sharded_model or (
+        context.memory_budget is None  # or recomputing more could raise the peak
+        and _keeps_shards(graph, gradients, effects)
+    )
 
     def call(before: fx.Node, name: str, *args: Any, **meta: Any) -> tuple[fx.Node, list[fx.Node]]:
         with graph.inserting_before(before):
@@ -257,7 +260,9 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
             exchange = ReduceScatter(*common, lease_results=lease_results)
             held = [exchange.terms, exchange.scratch, exchange.packed]
         else:
-            exchange = AllReduce(*common)
+            # The last one takes memory that the activations have left, unless a budget counts it.
+            leased = bucket is not buckets[-1] or context.memory_budget is not None
+            exchange = AllReduce(*common, lease_scratch=leased)
             held = [exchange.terms, exchange.scratch]
         exchange.then = first.groups[1:]
         kept = [] if exchange.results is None else [exchange.results]

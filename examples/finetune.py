@@ -27,6 +27,7 @@ MODES = {
     "fully_shard": lambda: spmd.DataParallel("fully_shard"),
     "default": lambda: spmd.DTensorExpandMode(),
     "pipeline": lambda: spmd.PipelineParallel(),
+    "tensor": lambda: spmd.TensorParallel(),
     "hybrid": lambda: spmd.Hybrid(
         spmd.DataParallel("replicate"), spmd.DataParallel("fully_shard", size=2)
     ),
@@ -169,7 +170,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--mode", choices=MODES, default="replicate", help="how the ranks share the work")
     add("--backend", choices=["inductor", "eager"], default="inductor", help="spmd's back end")
     add("--steps", type=at_least(1), default=12, help="optimizer steps")
-    add("--batch", type=at_least(1), default=2, help="rows for each rank in each call")
+    add("--batch", type=at_least(1), default=2, help="rows in a call, for each data rank")
     add("--length", type=at_least(2), default=64, help="tokens in a row")
     add("--lr", type=at_least(0, float), default=1e-4, help="the learning rate")
     add("--warmup", type=at_least(0), default=2, help="steps over which the rate rises")
@@ -191,7 +192,8 @@ def main() -> None:
     rank, ranks = mode.data_rank, mode.data_size
     torch.manual_seed(rank)
 
-    say(f"Loading {args.model} on {ranks} rank{'s' * (ranks > 1)}, mode {args.mode}")
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    say(f"Loading {args.model} on {world} rank{'s' * (world > 1)}, mode {args.mode}")
     model, tokenizer = load_model(args)
     rows, held_out = (part.to(mode.device) for part in load_rows(args, tokenizer))
     model.to(mode.device)

@@ -100,7 +100,9 @@ def _run_main(arguments):
 
 def test_every_mode_trains_to_the_same_loss(ranks, options):
     common = [*options, "--backend=eager", "--no-dropout", "--steps=3"]
-    outputs = [ranks(2).run(_run_main, [*common, "--mode", mode])[0] for mode in finetune.MODES]
+    rows = {"tensor": 4, "pipeline": 4}  # both ranks pass the whole batch
+    runs = [[*common, "--mode", mode, "--batch", rows.get(mode, 2)] for mode in finetune.MODES]
+    outputs = [ranks(2).run(_run_main, arguments)[0] for arguments in runs]
     losses = [held_out(output, "after") for output in outputs]
     assert losses[0] < held_out(outputs[0], "before")
     assert losses == pytest.approx([losses[0]] * len(losses), abs=2e-4)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import warnings
 from typing import Protocol
 
 
@@ -19,3 +21,12 @@ def flush(but: Work | None = None) -> None:
     for work in list(pending):
         if work is not but:
             work.flush()
+
+
+@atexit.register
+def _warn_of_unfinished_work() -> None:
+    if pending:
+        warnings.warn(
+            "The last step's update was deferred and never made. Pass last_train_step=True to it.",
+            stacklevel=1,
+        )

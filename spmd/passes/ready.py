@@ -40,7 +40,9 @@ class _Configured:
         return inductor_options(self.options) if self.options else contextlib.nullcontext()
 
     def __call__(self, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        if self.frees and not backends.fuses(self):  # a compiled segment frees its own inputs
+        # A compiled segment frees its own inputs, and a deferred update reads after the call.
+        is_deferring = any("tail" in node.meta for node in gm.graph.nodes)
+        if self.frees and not backends.fuses(self) and not is_deferring:
             gm = copy_module(gm)
             saved = [
                 node.name

@@ -281,6 +281,8 @@ class Step:
             raise _unjoinable(ragged, problem)
 
     def _finish(self, program: Program) -> None:
+        if self._tuning.is_due:  # its programs replace those that were counted
+            self._compiles = 0
         count = self._compiles + (not program.captured.runs_once)
         if count == self._limit + 1 and count > self._compiles:
             warnings.warn(

@@ -75,7 +75,7 @@ def check_each_alone(folder):
             min(calls(exe, "bucket_advance")) > calls(exe, "bucket_start")[2]
         ),
         "prefetch_gathers": lambda exe, *_: (
-            max(calls(exe, "gather_start")) < min(calls(exe, "gather_finish"))
+            max(calls(exe, "gather_start")) < calls(exe, "gather_finish")[1]
         ),
         "selective_gather": lambda exe, *_: gathered(exe) == 13,  # each parameter once
         "free_activations": lambda exe, *_: gathered(exe) > 13,

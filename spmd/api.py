@@ -114,6 +114,7 @@ def compile(  # type: ignore[misc]
                 if step.compiled is not None:
                     vars(compiled)[COMPILED_OBJECT_KEY] = step.compiled
 
+        vars(compiled)["_spmd_step"] = step  # for spmd.explain and spmd.plan
         return compiled
 
     return decorate if bare is None else decorate(bare)

@@ -139,7 +139,7 @@ def is_library_op(node: fx.Node) -> bool:
     return random or any(word in op.overloadpacket.__name__ for word in _LIBRARY_WORDS)
 
 
-def _inlined(graph: fx.Graph) -> set[fx.Node]:
+def inlined_values(graph: fx.Graph) -> set[fx.Node]:
     """The values that a fusing back end is likely never to store."""
     run: dict[fx.Node, Any] = {}
     cuts = 0
@@ -253,6 +253,11 @@ def _known_workspace(node: fx.Node) -> int | None:
     return node.meta.get("workspace", 0 if call is not None else None)
 
 
+def _updates(step: fx.Node | UnitCall) -> bool:
+    node = step.segment[0] if isinstance(step, UnitCall) else step
+    return phase(node) == "update" or isinstance(node.meta.get("runtime"), Sweep)
+
+
 def predict_memory(
     gm: fx.GraphModule,
     *,
@@ -274,7 +279,7 @@ def predict_memory(
         for part in gm.meta["parts"]:
             is_opaque = isinstance(part, UnitCall) and not scales.can_run(part)
             steps += part.segment if is_opaque else [part]
-    held = _Allocations(graph, _inlined(graph) if fused else (), offloaded)
+    held = _Allocations(graph, inlined_values(graph) if fused else (), offloaded)
 
     for index, step in enumerate(steps):
         if isinstance(step, UnitCall):
@@ -286,6 +291,8 @@ def predict_memory(
             each.first, each.last = index, max(each.last, index)
         for each in (a for node in read for a in held.of[node]):
             each.last = index
+            if each.kind == "activations" and _updates(step):
+                each.kind = "gradients"  # one that no collective has passed
     for node in (*ir.placeholders(graph), *graph.find_nodes(op="get_attr")):
         for each in held.of[node]:
             each.first, each.last = -1, _END

@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from spmd import collectives, ir
 from spmd._torch.nodes import keep_in_graph
+from spmd._torch.profiler import profiled
 
 
 def static_value(node: Any) -> Tensor | None:
@@ -56,13 +57,15 @@ def insert_op(graph: fx.Graph, op: Any, args: tuple[Any, ...], like: fx.Node) ->
 class RuntimeCall(nn.Module):
     """Lets a graph call one of spmd's stateful objects."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], name: str = "call") -> None:
         super().__init__()
+        self.name = name
         self.function = function
         keep_in_graph(self)
 
     def forward(self, *args: Any) -> Any:
-        return self.function(*args)
+        with profiled(self.name):
+            return self.function(*args)
 
 
 def insert_call(
@@ -80,7 +83,7 @@ def insert_call(
     index = gm.meta[name] = gm.meta.get(name, -1) + 1
     while hasattr(gm, f"{name}_{index}"):
         index += 1
-    gm.add_module(f"{name}_{index}", RuntimeCall(function))
+    gm.add_module(f"{name}_{index}", RuntimeCall(function, name))
     call = gm.graph.call_module(f"{name}_{index}", args)
     values = [result.meta["val"] for result in results]
     values = [value if value.is_contiguous() else value.new_empty(value.shape) for value in values]

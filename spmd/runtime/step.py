@@ -9,6 +9,7 @@ import inspect
 import logging
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +18,7 @@ import torch
 
 from spmd import backends, deferred
 from spmd._torch import tracing
+from spmd._torch.profiler import profiled
 from spmd.capture.inputs import Batch
 from spmd.capture.lessons import Lessons
 from spmd.capture.trace import Call, Setting, capture
@@ -25,6 +27,7 @@ from spmd.ranks import channel, ensure_process_group, lost_ranks_explained
 from spmd.runtime.agreement import Facts, digest
 from spmd.runtime.batches import Batches, Position, describe, positions
 from spmd.runtime.buffers import BufferPool
+from spmd.runtime.history import Build, TimedBackend
 from spmd.runtime.program import Compiled, Options, Program
 from spmd.runtime.tuning import Tuning
 
@@ -38,6 +41,7 @@ _PAD = "Pad to one length on all ranks, or use spmd.DataParallel, where shapes m
 class _Entry:
     program: Program
     facts: Facts
+    build: Build
     _problems: dict[tuple[bool, ...], str | None] = field(default_factory=dict)
 
     def ragged_problem(self, batches: list[Batch], ragged: Any) -> str | None:
@@ -93,36 +97,48 @@ class Step:
         tuning: Tuning | None = None,
     ) -> None:
         self.compiled: Compiled | None = None
-        self._fn = fn
+        self.latest: tuple[Program, Build] | None = None  # what the last call ran
+        self.builds: deque[Build] = deque(maxlen=4 * MAX_PROGRAMS)
+        self.batch_dims = batch_dims
+        self.fn = fn
         self._name: str = getattr(fn, "__name__", type(fn).__name__)
         self._names = positional_names(fn)
-        self._options = options
+        self.options = options
         self._limit = recompile_limit
-        self._tuning = tuning or Tuning()
+        self.tuning = tuning or Tuning()
         self._batches = Batches(batch_dims, options.mode.input_batch_dim)
         self._lessons = Lessons()
         self._pool = BufferPool()
         self._entries: list[_Entry] = []  # the most recently used first
-        self._compiles = 0
+        self._compiles = self._calls = 0
         self._reason = ""  # why the last lookup found nothing
 
     @functools.cached_property
     def _joined(self) -> list[int]:
-        return self._options.mode.joined_ranks
+        return self.options.mode.joined_ranks
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
+        with profiled(self._name):
+            return self._call(args, kwargs, last)
+
+    def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
         names = [*self._names, *(f"args[{i}]" for i in range(len(self._names), len(args)))]
-        arguments = dict(zip(names, args, strict=False))
+        return dict(zip(names, args, strict=False))
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
+        arguments = self.named(args)
         if arguments.keys() & kwargs.keys():
-            return self._fn(*args, **kwargs)  # for Python's own error
+            return self.fn(*args, **kwargs)  # for Python's own error
         arguments.update(kwargs)
         if not self._entries:
             ensure_process_group()
-        self._tuning.count_call()
+        self.tuning.count_call()
+        self._calls += 1
         match = self._agreed(arguments, len(args))
         if deferred.pending:  # a program takes up its own where it needs the result
             with lost_ranks_explained():
                 deferred.flush(but=match and getattr(match[0].program.executable, "tail", None))
+        is_usual = match is not None
         if match is None:
             with _no_garbage_collection():
                 match = self._negotiate(arguments, len(args))
@@ -133,17 +149,24 @@ class Step:
             self._reason = "the last call created state"
         else:
             self._entries.insert(0, entry)
-        self.compiled = program.compiled
+        self.compiled, self.latest = program.compiled, (program, entry.build)
+        if not is_usual and self.tuning.budget is not None:
+            gc.collect()  # programs that have been dropped hold their last batch
+        start = time.perf_counter()
         with lost_ranks_explained():
             result = program.run(values, last)
             if last:
                 deferred.flush()
+        if program.calls == 1:  # a back end may compile on first use
+            entry.build.seconds["first run"] = time.perf_counter() - start
+        else:
+            entry.build.runs.append(time.perf_counter() - start)
         return result
 
     def _lookup(
         self, arguments: dict[str, Any], positional: int, batches: list[Batch], ragged: Any = ()
     ) -> _Match | None:
-        if self._tuning.is_due:
+        if self.tuning.is_due:
             self._reason = "its schedule has other passes"
             return None
         ambient = _ambient(positional)
@@ -153,7 +176,7 @@ class Step:
             if program.ambient == ambient:
                 values = program.captured.match(arguments, sizes)
                 reason = program.captured.reason
-                if values is not None and not self._tuning.fits(program, values, self._pool):
+                if values is not None and not self.tuning.fits(program, values, self._pool):
                     reason = "it might no longer fit the memory budget"
                 elif values is not None:
                     if not ragged or not entry.ragged_problem(batches, ragged):
@@ -218,25 +241,26 @@ class Step:
             match = self._lookup(arguments, positional, batches, ragged)
             is_new = match is None
             # All trace together, so that their graphs bake in the same things and the same choices.
-            if is_joined or self._tuning.is_active:
+            if is_joined or self.tuning.is_active:
                 is_new = any(row[0] for row in control.exchange(name, [is_new]))
                 self._reason = self._reason if match is None else "another rank has to"
             if match is None or is_new:
-                entry = self._trace(Call(self._fn, arguments, positional, batches), ragged)
+                entry = self._trace(Call(self.fn, arguments, positional, batches), ragged)
             else:
                 entry = match[0]
             entry.facts.check_models(control, name)
             self._match(entry, arguments, batches)
             unsynced = control.gather(name, entry.program.state.unsynced())
         entry.program.state.adopt({index for indices in unsynced for index in indices})
-        with self._tuning.attempt(), control.together(name):
+        with self.tuning.attempt(), control.together(name):
             if entry.program.captured.match(arguments, _sizes(batches)) is None:
                 # Sharding adds hooks, which shows in tables that the user's own hooks read.
                 self._reason = "its state was laid out"
-                entry = self._trace(Call(self._fn, arguments, positional, batches), ragged)
+                entry = self._trace(Call(self.fn, arguments, positional, batches), ragged)
                 self._match(entry, arguments, batches)
             if entry.program.executable is None:
-                self._finish(entry.program)
+                with entry.build.timing("passes"):
+                    self._finish(entry.program, entry.build)
                 self._entries = [entry, *self._entries[: MAX_PROGRAMS - 1]]
             values = self._match(entry, arguments, batches)
             self._check_ragged(entry, batches, ragged)
@@ -257,16 +281,20 @@ class Step:
     def _trace(self, call: Call, ragged: dict[Position, str]) -> _Entry:
         if self._reason:
             log.info("%s is traced again: %s", self._name, self._reason)
-        options, start = self._options, time.perf_counter()
+        options, start = self.options, time.perf_counter()
         setting = Setting(self._lessons, options.overrides, options.mode.device)
+        build = Build(self._calls, self._reason)
+        self.builds.append(build)
         try:
-            captured = capture(call, self._batches.symbols(call.batches), setting)
+            with build.timing("capture"):
+                captured = capture(call, self._batches.symbols(call.batches), setting)
         except Exception as error:
             if ragged and not isinstance(error, SpmdError):
                 raise _unjoinable(ragged, f"{type(error).__name__}: {error}") from error
             raise
-        program = Program(captured, options, _ambient(call.positional))
-        entry = _Entry(program, Facts(program))
+        with build.timing("partition"):
+            program = Program(captured, options, _ambient(call.positional))
+        entry = _Entry(program, Facts(program), build)
         self._check_ragged(entry, call.batches, ragged)
         log.debug(
             "%s was traced and partitioned in %.1f s", self._name, time.perf_counter() - start
@@ -280,8 +308,8 @@ class Step:
         if problem:
             raise _unjoinable(ragged, problem)
 
-    def _finish(self, program: Program) -> None:
-        if self._tuning.is_due:  # its programs replace those that were counted
+    def _finish(self, program: Program, build: Build) -> None:
+        if self.tuning.is_due:  # its programs replace those that were counted
             self._compiles = 0
         count = self._compiles + (not program.captured.runs_once)
         if count == self._limit + 1 and count > self._compiles:
@@ -289,13 +317,14 @@ class Step:
                 f"{self._name} has been compiled {self._limit} times, which is its "
                 f"recompile_limit, so further variants run uncompiled. The last reason: "
                 f"{self._reason}. The logger 'spmd' gives each reason at level INFO.",
-                stacklevel=5,
+                stacklevel=6,
             )
-        backend = self._options.backend
+        backend = self.options.backend
         backend = backend if count <= self._limit else backends.uncompiled(backend)
-        if self._tuning.is_active:
+        backend = TimedBackend(backend, build)
+        if self.tuning.is_active:
             others = [entry.program for entry in self._entries]
-            others = self._tuning.finish(program, backend, self._pool, self._options.mode, others)
+            others = self.tuning.finish(program, backend, self._pool, self.options.mode, others)
             self._entries = [entry for entry in self._entries if entry.program in others]
         else:
             program.finish(backend, self._pool)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import logging
 import os
 import re
@@ -105,8 +104,8 @@ class Tuning:
         budget: int | None = None,
         folder: Path | None = None,
     ) -> None:
-        self._passes, self._schedule = passes, list(schedule)
-        self._budget, self._folder = budget, folder
+        self.passes, self._schedule = passes, list(schedule)
+        self.budget, self.folder = budget, folder
         self._calls = -1  # before the present one
         self._settled: dict[str, int] = {}
         self._plans: weakref.WeakKeyDictionary[Program, _Plan] = weakref.WeakKeyDictionary()
@@ -123,16 +122,16 @@ class Tuning:
 
     @property
     def is_active(self) -> bool:
-        return bool(self._passes) or self._budget is not None or self.is_due
+        return bool(self.passes) or self.budget is not None or self.is_due
 
     @contextlib.contextmanager
     def attempt(self) -> Iterator[None]:
         """A stage gets one attempt. If that fails on any rank, the passes before it stay."""
-        was_due, before = self.is_due, (self._passes, self._settled)
+        was_due, before = self.is_due, (self.passes, self._settled)
         try:
             yield
         except Exception:
-            self._passes, self._settled = before
+            self.passes, self._settled = before
             raise
         finally:
             if was_due:
@@ -140,7 +139,7 @@ class Tuning:
 
     def fits(self, program: Program, values: list[Any], pool: BufferPool) -> bool:
         """Whether the program keeps to the budget at this call's sizes, beside all else held."""
-        if self._budget is None:
+        if self.budget is None:
             return True
         plan, symbols = self._plans[program], program.captured.symbols
         sizes = tuple(values[expr.index] for expr in symbols)
@@ -152,7 +151,7 @@ class Tuning:
             )
             peak += max(pool.nbytes - plan.memory.pooled, 0) + _other_bytes(program)
             peak += self._batch_bytes(each for each in self._plans if each is not program)
-            plan.verdicts[sizes] = peak <= self._budget
+            plan.verdicts[sizes] = peak <= self.budget
         return plan.verdicts[sizes]
 
     def _batch_bytes(self, programs: Iterable[Program]) -> int:
@@ -170,11 +169,9 @@ class Tuning:
         """Compiles the program. Gives those of the step's other programs that may still run."""
         if self._profiler is None or self._profiler.control is not channel():
             self._profiler = Profiler(channel())
-        if self._store is None and (mode.device.type != "cpu" or self._folder is not None):
-            self._store = Store(mode.device, self._folder)
-        if self._budget is not None:
-            gc.collect()  # programs that have been dropped hold their last batch
-        passes = self._schedule[0][1] if self.is_due else self._passes
+        if self._store is None and (mode.device.type != "cpu" or self.folder is not None):
+            self._store = Store(mode.device, self.folder)
+        passes = self._schedule[0][1] if self.is_due else self.passes
         inherited = {} if self.is_due else self._settled
         staying = [] if self.is_due else others
         setting = Setting(
@@ -184,11 +181,11 @@ class Tuning:
             once=program.captured.runs_once,
             other_bytes=_other_bytes(program) + self._batch_bytes(staying),
             pooled_bytes=pooled_bytes(each for t in _tenants(staying) for each in t.leases),
-            limit=None if self._budget is None else max(int(self._budget / _SLACK), 1),
+            limit=None if self.budget is None else max(int(self.budget / _SLACK), 1),
             inherited=inherited,
             settled=dict(inherited),
         )
-        context = Context(memory_budget=self._budget, mesh=mode.mesh, setting=setting)
+        context = Context(memory_budget=self.budget, mesh=mode.mesh, setting=setting)
         build = functools.partial(self._build, program, passes, context, backend, pool)
         with pool.vacated():
             try:
@@ -205,7 +202,7 @@ class Tuning:
                 raise
             staying = staying if setting.is_compatible else []
             pool.keep_only(_tenants([program, *staying]))
-        self._passes, self._settled = passes, setting.settled
+        self.passes, self._settled = passes, setting.settled
         for each in list(self._plans):
             self._plans[each].verdicts.clear()
             if each is not program and each not in staying:
@@ -238,7 +235,7 @@ class Tuning:
         context.choices.offloaded = frozenset(name for name, t in named.items() if is_offloaded(t))
         context = replace(context, dump=backends.dumper(backend, gm))
         given, gm = gm, run_passes(copy_module(gm), [*preparing_passes(), *passes], context)
-        if self._budget is None:
+        if self.budget is None:
             once = context.setting.once
             executable = Executable(
                 gm, backend, pool, once, lowering_context(context), lowering_passes()

@@ -20,7 +20,7 @@ CPU = torch.device("cpu")
 ROWS = 1024
 
 
-def run(budget, rows=(ROWS,) * 3, style="fully_shard", width=32, **options):
+def run(budget, rows=(ROWS,) * 3, style="fully_shard", width=32, train=oracle.train, **options):
     """Each call's measured peak, the last program's predicted one, and the losses."""
     gc.collect()
     peaks, losses = [], []
@@ -29,7 +29,7 @@ def run(budget, rows=(ROWS,) * 3, style="fully_shard", width=32, **options):
     level = sum(changes)
     mode = spmd.DataParallel(style)
     options = {"backend": "eager", "memory_budget": budget, **options}
-    step = spmd.compile(parallel_mode=mode, **options)(oracle.train)
+    step = spmd.compile(parallel_mode=mode, **options)(train)
     for call, count in enumerate(rows):
         with recording(CPU) as changes:
             loss = step(model, opt, *oracle.regression(call, oracle.rank_and_size()[0], count))
@@ -100,6 +100,22 @@ def test_ranks_keep_the_budget_while_their_batches_grow_apart(ranks):
         return max(peaks)
 
     assert 4 * 2**20 < max(ranks(2).run(job)) <= 6 * 2**20
+
+
+def test_calls_that_only_accumulate_count_the_optimizers_state():
+    def train(model, opt, x, y):
+        loss = torch.nn.functional.mse_loss(model(x), y)
+        loss.backward()
+        if len(x) < 256:
+            opt.step()
+            opt.zero_grad()
+        return loss
+
+    # The first call fits as it is, but not once the second has created the state.
+    options = {"rows": (256, 1, 256), "width": 128, "train": train}
+    free = run(None, **options)[0]
+    assert free[0] < (budget := free[2] - 2**18)
+    assert max(run(budget, **options)[0]) <= budget
 
 
 def test_memory_is_predicted_by_kind_without_running_anything():

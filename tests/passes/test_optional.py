@@ -49,11 +49,17 @@ def build(**options):
 
 def built():
     """Within it, `latest()` is the executable that ran last."""
-    return mock.patch.object(Executable, "__call__", autospec=True, side_effect=Executable.__call__)
+    real = Executable.__call__
+
+    def call(self, *rest):
+        call.latest = self
+        return real(self, *rest)
+
+    return mock.patch.object(Executable, "__call__", call)
 
 
 def latest():
-    return Executable.__call__.call_args.args[0]
+    return Executable.__call__.latest
 
 
 def small_units():
@@ -114,15 +120,15 @@ def test_each_pass_alone_has_its_effect_and_leaves_the_result_unchanged(ranks, t
 @pytest.mark.parametrize("seed, mode", list(enumerate(oracle.MODES)))
 def test_random_orders_leave_the_result_unchanged(ranks, tmp_path, seed, mode):
     draw = random.Random(seed)
-    schedule = [(0, draw.sample(EXACT, len(EXACT))), (2, draw.sample(EXACT, 6))]
+    listed = draw.sample(EXACT, len(EXACT))
 
     def job():
         with small_units():
             oracle.check(
                 build=lambda: oracle.with_adamw(Net(depth=3)) if seed == 1 else build(depth=3),
                 mode=oracle.MODES[mode](),
-                calls=4,
-                schedule=schedule,
+                calls=3,
+                passes=listed,
                 offload_folder=tmp_path,
             )
 

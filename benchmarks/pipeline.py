@@ -42,7 +42,7 @@ class Anatomy:
     embed: Callable[[Any], nn.Module]
     head: Callable[[Any], nn.Module]
     shifts: bool  # whether each position predicts the next
-    # The first block of each later stage, for 2 stages and for 4: the most even, by trial.
+    # The first block of each later stage, for 2 stages and for 4. They load both ranks evenly.
     cuts: dict[int, tuple[int, ...]]
 
 

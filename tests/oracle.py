@@ -64,7 +64,7 @@ class Counting:
 ELSEWHERE = "on another stage"
 
 
-def over_stages(data):
+def over_stages(data, data_rank=0):
     """A snapshot with what other stages hold filled in. Collective."""
 
     def filled(ours, others):
@@ -76,8 +76,8 @@ def over_stages(data):
         return next(held, ELSEWHERE)
 
     others = [None] * dist.get_world_size()
-    dist.all_gather_object(others, data)
-    return filled(data, others)
+    dist.all_gather_object(others, (data_rank, data))
+    return filled(data, [theirs for rank, theirs in others if rank == data_rank])
 
 
 def snapshot(value):
@@ -206,7 +206,7 @@ def check(
         expected = plain(*theirs, *whole)
         actual = compiled(*ours, *batch(call, rank))
         assert_same(snapshot(actual), snapshot(expected), tol, f"call {call}: result")
-        held = over_stages(snapshot(ours)) if is_staged else snapshot(ours)
+        held = over_stages(snapshot(ours), rank) if is_staged else snapshot(ours)
         assert_same(held, snapshot(theirs), tol, f"call {call}: objects")
         if between is not None:
             between(call, *ours)

@@ -84,7 +84,7 @@ class PipelineParallel(PlacingMode):
         stages = self._stages(cuts, ranks)
         known = {name: at for name, (at, of) in gm.meta["stages"].items() if of == stages}
         if cuts.stages == 1:
-            cuts = automatic_cuts(gm, stages, known)
+            cuts = automatic_cuts(gm, stages, ranks, known)
 
         mark_costly(gm.graph)
         micro.count_labels_first(gm.graph)

@@ -138,7 +138,29 @@ def _balance(weights: Sequence[int], stages: int) -> list[int]:
     return ends_under(low) or []
 
 
-def automatic_cuts(gm: fx.GraphModule, stages: int, known: Mapping[str, int]) -> Cuts:
+def _even_out(stage_of: list[int], weights: Sequence[int], ranks: int) -> list[int]:
+    """Moves cuts by a unit at a time, while that lightens the ranks, which have several stages."""
+
+    def loads(stage_of: list[int]) -> list[int]:
+        found = [0] * ranks
+        for stage, weight in zip(stage_of, weights, strict=True):
+            found[stage % ranks] += weight
+        return sorted(found, reverse=True)
+
+    while True:
+        moves = [
+            [*stage_of[:unit], stage_of[unit + side], *stage_of[unit + 1 :]]
+            for unit in range(1, len(stage_of) - 1)
+            for side in (-1, 1)
+            if stage_of[unit + side] != stage_of[unit] == stage_of[unit - side]
+        ]
+        best = min([stage_of, *moves], key=loads)
+        if best is stage_of:
+            return best
+        stage_of = best
+
+
+def automatic_cuts(gm: fx.GraphModule, stages: int, ranks: int, known: Mapping[str, int]) -> Cuts:
     """`known` has the stages that hold parameters already. If that is all of them, they stay."""
     graph = gm.graph
     computed = [n for n in graph.nodes if n.op == "call_function" and origin(n).phase != "update"]
@@ -177,4 +199,6 @@ def automatic_cuts(gm: fx.GraphModule, stages: int, known: Mapping[str, int]) ->
             if any(origin(user).phase == "update" for user in node.users):
                 weights[unit_of[section]] += costs.update_cost(node)
         stage_of = _balance(weights, stages)
+        if stages > ranks:
+            stage_of = _even_out(stage_of, weights, ranks)
     return Cuts([stage_of[unit_of[section]] for section in sections.by_tick])

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from spmd.pipelining.messages import Link, Pending, Sizes, Spec
 from spmd.pipelining.microbatches import Combine
+from spmd.pipelining.obligations import Obligations
 from spmd.pipelining.places import Kind, Place
 from spmd.pipelining.schedules import Instruction, Message, Task
 from spmd.pipelining.totals import Totals
@@ -28,7 +29,9 @@ class Piece:
     gm: fx.GraphModule
     inputs: list[Key]
     outputs: list[Key]
-    run: Callable[..., Sequence[Any]] = field(init=False)  # set once it is compiled
+    # Set once it is compiled.
+    run: Callable[..., Sequence[Any]] = field(init=False)
+    obligations: Obligations = field(init=False)
 
 
 @dataclass
@@ -44,7 +47,7 @@ class Shares:
 class Loop:
     """A call takes the values of `inputs` and gives those of `results`.
 
-    If a piece raises, its rank goes on passing messages, of zeros, so that none is left waiting.
+    If a piece raises, its rank goes on communicating, with zeros, so that none is left waiting.
     All ranks then raise, before any state has changed.
     """
 
@@ -112,11 +115,17 @@ class Loop:
         self.totals.values.clear()
         for verb, what, reads, makes, ends in self._steps:
             made: Sequence[Any] = ()
-            if verb == "run" and failure is None:
+            if verb == "run":
+                piece = self._shares(what).pieces.get(what.place)
+                if piece is not None:
+                    piece.obligations.met = 0
                 try:
-                    made = self._compute(what, [values[name] for name in reads], sizes)
+                    if failure is None:
+                        made = self._compute(what, [values[name] for name in reads], sizes)
                 except Exception as error:
                     failure = _explained(error, what)
+                if failure is not None and piece is not None:
+                    piece.obligations.meet_the_rest(sizes)
             elif verb == "send":
                 if failure is None:
                     made = [values[name] for name in reads]

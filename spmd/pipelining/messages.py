@@ -32,6 +32,10 @@ class Spec(NamedTuple):
                 "A value whose size depends on data would have to pass from one stage to another."
                 f"{user_line(node)}\n  Cut elsewhere, or keep its size fixed with a mask."
             )
+        return Spec.like(val)
+
+    @staticmethod
+    def like(val: Tensor) -> Spec:
         return Spec(shape_of(val), val.dtype, val.device)
 
     def empty(self, sizes: Sizes, device: torch.device | None = None) -> Tensor:

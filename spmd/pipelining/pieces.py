@@ -20,6 +20,7 @@ from spmd.passes.context import Context
 from spmd.passes.pipeline import run_passes
 from spmd.passes.prepare import restore_meta
 from spmd.pipelining.loop import Loop
+from spmd.pipelining.obligations import Obligations
 from spmd.pipelining.totals import lower_combines
 
 # Applies the user's rewrites. Gives the module, whether it is just a graph, and the tensors that
@@ -80,6 +81,7 @@ def compile_pieces(loop: Loop, transform: Transform, backend: Callable[..., Any]
             passes = [fuse_cross_entropy_backward, convolve_by_matmul]
             gm = run_passes(piece.gm, passes, Context())
             lower_combines(gm, loop.totals)
+            piece.obligations = Obligations(gm)
             run, is_graph, extra = transform(gm)
             if is_graph and backend is not None:
                 restore_meta(run, Context())

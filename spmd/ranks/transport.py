@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spmd._torch.autograd import unprofiled
 from spmd.ranks.failures import missing
 
 _FAN_OUT = 16  # up to this many ranks, an exchange is one round of direct messages
@@ -89,10 +90,11 @@ class AllGather:
 
     def _listen(self) -> None:
         # Gloo sends only once the receiver is ready, so receiving early saves a round trip.
-        self._receives = [
-            [self._post(self._group.recv, into, start) for start, into, _ in blocks]
-            for blocks in self._rounds
-        ]
+        with unprofiled():  # these may outlive the profiler, whose memory they would then write to
+            self._receives = [
+                [self._post(self._group.recv, into, start) for start, into, _ in blocks]
+                for blocks in self._rounds
+            ]
 
     def __call__(self, record: bytes, seconds: float) -> list[bytearray]:
         """Every rank's status and record, in rank order."""

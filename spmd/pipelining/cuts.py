@@ -117,7 +117,7 @@ def _blocks(gm: fx.GraphModule, weights: Mapping[str, int], stages: int) -> list
     return [m for m in called if not any(other.startswith(f"{m}.") for other in called)]
 
 
-def _balance(weights: Sequence[int], stages: int) -> list[int]:
+def balance(weights: Sequence[int], stages: int) -> list[int]:
     """The stage of each unit, such that the costliest stage is as cheap as it can be."""
 
     def ends_under(limit: int) -> list[int] | None:
@@ -198,7 +198,7 @@ def automatic_cuts(gm: fx.GraphModule, stages: int, ranks: int, known: Mapping[s
         for node, section in uses.items():
             if any(origin(user).phase == "update" for user in node.users):
                 weights[unit_of[section]] += costs.update_cost(node)
-        stage_of = _balance(weights, stages)
+        stage_of = balance(weights, stages)
         if stages > ranks:
             stage_of = _even_out(stage_of, weights, ranks)
     return Cuts([stage_of[unit_of[section]] for section in sections.by_tick])

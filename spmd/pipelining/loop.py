@@ -70,28 +70,28 @@ class Loop:
         distinct = {id(shares): shares for _, shares in self.microbatches}
         return [piece for shares in distinct.values() for piece in shares.pieces.values()]
 
-    def _shares(self, task: Task) -> Shares:
+    def shares(self, task: Task) -> Shares:
         return self.microbatches[task.microbatch or 0][1]
 
-    def _parcel(self, message: Message) -> dict[Key, Spec]:
-        return self._shares(message.source).parcels[message.source.place, message.rank]
+    def parcel(self, message: Message) -> dict[Key, Spec]:
+        return self.shares(message.source).parcels[message.source.place, message.rank]
 
     def _names(self, keys: Any, task: Task) -> list[tuple[Key, int | None]]:
         return [(key, task.microbatch if key in self.repeated else None) for key in keys]
 
     @functools.cached_property
-    def _steps(self) -> list[tuple[str, Any, list[Any], list[Any], list[Any]]]:
+    def steps(self) -> list[tuple[str, Any, list[Any], list[Any], list[Any]]]:
         """Each instruction with the values that it reads, makes, and is the last to read."""
         steps: list[Any] = []
         later: set[Any] = {(key, None) for key in self.results}
         for verb, what in reversed(self.instructions):
             reads, makes = [], []
             if isinstance(what, Message):
-                names = self._names(self._parcel(what), what.source)
+                names = self._names(self.parcel(what), what.source)
                 reads, makes = names * (verb == "send"), names * (verb == "receive")
             elif what.place.kind is Kind.COLLECT:
                 makes = self._names(self.combined, what)
-            elif piece := self._shares(what).pieces.get(what.place):
+            elif piece := self.shares(what).pieces.get(what.place):
                 reads, makes = self._names(piece.inputs, what), self._names(piece.outputs, what)
             else:
                 continue
@@ -102,7 +102,7 @@ class Loop:
     def _compute(self, task: Task, args: list[Any], sizes: Sizes) -> Sequence[Any]:
         if task.place.kind is Kind.COLLECT:
             return [self.totals.take(key, how, sizes) for key, how in self.combined.items()]
-        return self._shares(task).pieces[task.place].run(*args)
+        return self.shares(task).pieces[task.place].run(*args)
 
     def __call__(self, *args: Any) -> list[Tensor]:
         values: dict[Any, Any] = {
@@ -113,10 +113,10 @@ class Loop:
         pending: dict[Message, Pending] = {}
         failure: Exception | None = None
         self.totals.values.clear()
-        for verb, what, reads, makes, ends in self._steps:
+        for verb, what, reads, makes, ends in self.steps:
             made: Sequence[Any] = ()
             if verb == "run":
-                piece = self._shares(what).pieces.get(what.place)
+                piece = self.shares(what).pieces.get(what.place)
                 if piece is not None:
                     piece.obligations.met = 0
                 try:
@@ -130,15 +130,15 @@ class Loop:
                 if failure is None:
                     made = [values[name] for name in reads]
                 else:
-                    made = [spec.empty(sizes).zero_() for spec in self._parcel(what).values()]
+                    made = [spec.empty(sizes).zero_() for spec in self.parcel(what).values()]
                 pending[what] = self.link.send(made, what.rank, what.tag)
             elif verb == "sent":
                 pending.pop(what).wait()
             elif verb == "listen":
-                specs, rank = list(self._parcel(what).values()), what.source.place.rank
+                specs, rank = list(self.parcel(what).values()), what.source.place.rank
                 pending[what] = self.link.listen(specs, sizes, rank, what.tag)
             elif verb == "receive":
-                made = self.link.receive(list(self._parcel(what).values()), pending.pop(what))
+                made = self.link.receive(list(self.parcel(what).values()), pending.pop(what))
             values.update(zip(makes, made, strict=False))
             for name in ends:
                 values.pop(name, None)

@@ -40,6 +40,7 @@ class Staged(Partitioned):
     absent: set[int]  # the outputs that other stages hold
     messages: list[str]  # all of the pipeline's, for its ranks to compare
     peers: list[list[int]]  # the job's ranks, by the stages that they hold
+    of_rank: Callable[[int], Staged]  # the program of any of the pipeline's ranks, for reports
 
 
 @dataclass(frozen=True)
@@ -274,4 +275,5 @@ def stage(
         },
         messages=[f"{len(sizes)} microbatches, {pipeline.schedule}", *messages, *writer.messages],
         peers=pipeline.peers,
+        of_rank=lambda other: stage(partitioned, placements, sizes, replace(pipeline, rank=other)),
     )

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from spmd._torch.distributed import resolve_group
 from spmd._torch.memory import add_all, copy_all, tensor_at
+from spmd.passes.copies import Copies
 from spmd.passes.leases import Lease, aligned, carve
 
 PIECE_BYTES = 2 * 2**20  # terms of a sum arrive in pieces, and are added while still in cache
@@ -276,8 +277,8 @@ class ReduceScatter(_ByRows):
     def prepare(self) -> None:
         self.slots = self._carve_wholes(self.terms)
         ranks = self._packed_for
-        self._to_pack = [rows for r in ranks for rows in self._rows(self.slots, self._small, r)]
-        self._packs = self._packed_shards(ranks)
+        to_pack = [rows for r in ranks for rows in self._rows(self.slots, self._small, r)]
+        self._pack = Copies(self._packed_shards(ranks), to_pack)
         self._own = self._rows(self.slots, range(len(self.splits)), self.rank)
         self._outgoing = {
             peer: self._pieces([self._message_of(peer), *self._rows(self.slots, self._large, peer)])
@@ -300,7 +301,7 @@ class ReduceScatter(_ByRows):
             works = self._receive(pieces, self.peers[0])  # the first term needs no scratch
             adding = self._add_from(self.peers[1:], pieces, self.scratch.memory)
             next(adding)
-            copy_all(self._packs, self._to_pack)
+            self._pack()
             works += [w for peer in self.peers for w in self._send(self._outgoing[peer], peer)]
             yield
             first_term = len(pieces)
@@ -309,7 +310,7 @@ class ReduceScatter(_ByRows):
             next(adding, None)
             _wait(works[first_term:])
         else:
-            copy_all(self._packs, self._to_pack)
+            self._pack()
             group = resolve_group(self.group)
             work = _reduce_scatter(flat, self.packed.memory, group=group, async_op=True)
             yield
@@ -325,9 +326,9 @@ class ReduceScatter(_ByRows):
 class _Gather(_ByRows):
     def _aim_at(self, wholes: list[Tensor]) -> None:
         self._own = self._rows(wholes, range(len(wholes)), self.rank)
-        self._own_packs = self._packed_shards([self.rank])
-        self._packs = self._packed_shards(self.peers)
-        self._unpacked = [rows for r in self.peers for rows in self._rows(wholes, self._small, r)]
+        self._pack = Copies(self._packed_shards([self.rank]), [self._own[i] for i in self._small])
+        unpacked = [rows for r in self.peers for rows in self._rows(wholes, self._small, r)]
+        self._unpack = Copies(unpacked, self._packed_shards(self.peers))
         self._messages = [
             [self._message_of(rank), *self._rows(wholes, self._large, rank)]
             for rank in range(self.size)
@@ -340,7 +341,7 @@ class _Gather(_ByRows):
             works = [w for peer in self.peers for w in self._receive(self._messages[peer], peer)]
         if shards is not None:
             copy_all(self._own, shards)
-        copy_all(self._own_packs, [self._own[index] for index in self._small])
+        self._pack()
         own = self._messages[self.rank]
         if self.by_sends:
             works += [work for peer in self.peers for work in self._send(own, peer)]
@@ -349,7 +350,7 @@ class _Gather(_ByRows):
             works = [_all_gather(self.packed.memory, own[0], group=group, async_op=True)]
         yield
         _wait(works)
-        copy_all(self._unpacked, self._packs)
+        self._unpack()
 
 
 class AllGather(_Gather):

@@ -270,6 +270,7 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
             args = tuple(tuple(term.args) for _, _, term in terms)
             call(place, "fill", Fill(exchange, terms), args, leases=[exchange.terms])
         start, _ = call(max(fills), "start", exchange.start, leases=held + kept, exchange=exchange)
+        start.meta["origins"] = [each.terms[-1].node.meta.get("origin") for each in bucket.members]
         started.append((start, bucket, exchange, held, kept))
 
     started.sort(key=lambda each: each[0])

@@ -82,8 +82,7 @@ def by_hand(workload: Workload, compiled: bool = False) -> Trainer:
     parallelize_module(model, mesh, _llama_plan(model))
     _replicate_once(model, mesh)
     if compiled:
-        for layer in model.model.layers:
-            layer.compile(options=INDUCTOR, dynamic=False)
+        model.compile(options=INDUCTOR, fullgraph=True, dynamic=False)
     split = [p for p in model.parameters() if isinstance(p, DTensor)]
     whole = [p for p in model.parameters() if not isinstance(p, DTensor)]
     opt = AdamW([{"params": split}, {"params": whole}], RATE, fused=True)

@@ -12,6 +12,9 @@ from torch import Tensor
 
 from spmd._torch.distributed import functional, resolve_group
 
+_TAG = (1 << 20) - 1  # clear of users' own tags, and below those of the exchanges
+_WHOLE_BYTES = 64 * 1024  # up to here, sending each peer all of a term beats a second round
+
 
 def _resized(value: Tensor, dim: int, size: int) -> Tensor:
     return value.new_empty((*value.shape[:dim], size, *value.shape[dim + 1 :]))
@@ -45,9 +48,38 @@ def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor
     return _resized(term, dim, sizes[rank])
 
 
+@torch.library.custom_op("spmd::all_reduce", mutates_args=())
+def _all_reduce(term: Tensor, group: str) -> Tensor:
+    ranks = resolve_group(group)
+    rank, count = ranks.rank(), ranks.size()
+    term = term.contiguous()
+    if count == 1 or not term.numel():
+        return term.clone()
+    if count > 2 and term.nbytes > _WHOLE_BYTES:
+        sizes = list(map(len, term.view(-1).tensor_split(count)))
+        share = reduce_scatter(term.view(-1), 0, sizes, rank, group)
+        return all_gather(share, 0, sizes, rank, group).view(term.shape)
+    peers = [peer for peer in range(count) if peer != rank]
+    terms = [term if peer == rank else torch.empty_like(term) for peer in range(count)]
+    works = [ranks.recv([terms[peer]], peer, _TAG) for peer in peers]
+    for work in works + [ranks.send([term], peer, _TAG) for peer in peers]:
+        work.wait()
+    # Every rank adds in the same order, so that all get the same bits.
+    total = torch.add(terms[0], terms[1], out=terms[rank == 0])
+    for each in terms[2:]:
+        total += each
+    return total
+
+
+@_all_reduce.register_fake
+def _(term: Tensor, group: str) -> Tensor:
+    return term.new_empty(term.shape)
+
+
 all_gather = torch.ops.spmd.all_gather.default
 reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
 all_reduce = functional.all_reduce.default
 broadcast = functional.broadcast.default
 wait = functional.wait_tensor.default
-COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait)
+sum_by_sends = torch.ops.spmd.all_reduce.default  # for gloo, whose own is slow to start
+COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait, sum_by_sends)

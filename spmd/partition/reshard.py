@@ -65,6 +65,7 @@ class _Lowering:
     def __init__(self, emitter: Emitter, axes: Sequence[Axis], value: fx.Node, spec: Reshard):
         self._emitter, self._axes, self._spec = emitter, axes, spec
         self._value, self._placements = value, spec.source
+        self._working = [axis.group for axis in axes if axis.strategy.splitting]
         self._like = value.meta["val"]
         self._shape = local_shape(spec.shape, spec.source, axes)
 
@@ -123,6 +124,8 @@ class _Lowering:
     def _communicate(self, op: Any, *args: Any, shape: Shape | None = None) -> None:
         self._apply(op, *args, shape=shape)
         self._value.meta["purpose"] = self._spec.purpose
+        if op is collectives.all_reduce and args[-1] in self._working:
+            self._value.meta["shares_work"] = True
         if op in (collectives.all_reduce, collectives.broadcast):
             self._apply(collectives.wait)
 

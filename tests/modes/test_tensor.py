@@ -11,7 +11,7 @@ import spmd
 from benchmarks import tensor_table, zoo
 from benchmarks.tensor_table import NanoGPT
 from spmd.sharded import local
-from tests.oracle import assert_same, check, snapshot, with_adamw, with_sgd
+from tests.oracle import assert_same, check, randn, snapshot, with_adamw, with_sgd
 
 
 def nano(**options):
@@ -230,3 +230,17 @@ def test_one_rank_runs_the_plain_step_and_checks_the_plan():
 def test_bad_arguments_are_named(options, error, message):
     with pytest.raises(error, match=message):
         spmd.TensorParallel(**options)
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_a_sum_by_sends_gives_every_rank_the_same_bits(ranks, size):
+    def job():
+        for shape in [(), (0, 3), (5, 3), (7, 4099)]:
+            term = randn(dist.get_rank(), *shape).t()
+            before = term.clone()
+            total = spmd.collectives.sum_by_sends(term, dist.group.WORLD.group_name)
+            assert_same(total, sum(on_all_ranks(term)), 1e-12)
+            assert torch.equal(term, before)
+            assert all(torch.equal(each, total) for each in on_all_ranks(total))
+
+    ranks(size).run(job)

@@ -23,8 +23,9 @@ class Choice(NamedTuple):
     outputs: Sequence[Placement]
 
 
-# The factor of a dimension that indices point into. Only a split of features may divide it.
-ENTRIES = "entries"
+# Factors that only a split of features may divide.
+ENTRIES = "entries"  # of a dimension that indices point into
+INTERLEAVED = "interleaved"  # of one whose parts alternate, as gate and up features may
 
 
 class Lookup(NamedTuple):
@@ -118,7 +119,9 @@ class Rule:
             return None
         if self.needs_elements and 0 in shard.sizes:
             return None
-        if factor == ENTRIES and (shard.kind is not Kind.FEATURES or shard.blocks != 1):
+        if factor in (ENTRIES, INTERLEAVED) and (
+            shard.kind is not Kind.FEATURES or shard.blocks != 1
+        ):
             return None
         if self.multiple > 1 and any(
             quotient(size * shard.blocks, self.multiple) is None for size in shard.sizes

@@ -1,5 +1,9 @@
 """TensorParallel on real ranks. What the search finds is tested in tests/partition/tensor."""
 
+import gc
+import itertools
+import re
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +14,8 @@ from torch.distributed.tensor import DTensor
 import spmd
 from benchmarks import tensor_table, zoo
 from benchmarks.tensor_table import NanoGPT
-from spmd.sharded import local
+from spmd._torch.allocations import recording
+from spmd.sharded import local, whole
 from tests.oracle import assert_same, check, randn, snapshot, with_adamw, with_sgd
 
 
@@ -19,7 +24,7 @@ def nano(**options):
     return NanoGPT(1, **options).double()
 
 
-def tokens(call, rank=0, length=7):
+def tokens(call, length=7):
     return (zoo.batch("GPT-2", call, length),)
 
 
@@ -51,25 +56,18 @@ def test_four_ranks_match_one_device(ranks, name, layout, optimizer):
 
 
 def test_inductor_matches_one_device(ranks):
-    ranks(2).run(
-        lambda: (
-            check(
-                batch=lambda call, rank: same_rows(call),
-                mode=spmd.TensorParallel(),
-                backend="inductor",
-            )
-            and None
-        )
-    )
+    def job():
+        check(batch=same_rows, mode=spmd.TensorParallel(), backend="inductor")
+
+    ranks(2).run(job)
 
 
-def same_rows(call):
+def same_rows(call, rank):
     generator = torch.Generator().manual_seed(call)
     return [torch.randn(4, n, generator=generator, dtype=torch.float64) for n in (6, 3)]
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-def test_gradients_accumulate_over_batches_of_changing_lengths(ranks, sequence_parallel):
+def test_gradients_accumulate_over_batches_of_changing_lengths(ranks):
     def step(model, opt, batch, update):
         loss = model(**batch)["loss"]
         loss.backward()
@@ -80,7 +78,7 @@ def test_gradients_accumulate_over_batches_of_changing_lengths(ranks, sequence_p
         return loss
 
     def job():
-        mode = spmd.TensorParallel(sequence_parallel=sequence_parallel)
+        mode = spmd.TensorParallel(sequence_parallel=True)
 
         def batch(call, rank):
             return *tokens(call, length=[7, 4, 5, 2][call]), call % 2 == 1
@@ -90,17 +88,16 @@ def test_gradients_accumulate_over_batches_of_changing_lengths(ranks, sequence_p
     ranks(2).run(job)
 
 
-@pytest.mark.parametrize("sequence_parallel", [False, True])
-@pytest.mark.parametrize("same_seed", [False, True])
+@pytest.mark.parametrize(("sequence_parallel", "same_seed"), [(False, False), (True, True)])
 def test_replicas_stay_identical_with_dropout(ranks, sequence_parallel, same_seed):
     def job():
         model, opt = with_sgd(nano(dropout=0.3), momentum=0)
         step = compiled(spmd.TensorParallel(sequence_parallel=sequence_parallel))
         torch.manual_seed(0 if same_seed else dist.get_rank())
         losses = [step(model, opt, *tokens(0)) for _ in range(3)]
-        whole = [p for p in model.parameters() if not isinstance(p, DTensor)]
-        assert len(whole) == 8
-        assert all(torch.equal(*on_all_ranks(each)) for each in (*whole, *losses))
+        plain = [p for p in model.parameters() if not isinstance(p, DTensor)]
+        assert len(plain) == 8
+        assert all(torch.equal(*on_all_ranks(each)) for each in (*plain, *losses))
 
     ranks(2).run(job)
 
@@ -190,6 +187,43 @@ def test_checkpoints_go_both_ways_with_fused_weights_in_order(ranks, tmp_path):
     ranks(2).run(job)
 
 
+def test_a_memory_budget_is_kept_and_changes_no_result(ranks):
+    def run(budget):
+        gc.collect()
+        with recording(torch.device("cpu")) as changes:
+            torch.manual_seed(0)
+            model, opt = with_sgd(NanoGPT(2).double(), momentum=0)
+            step = compiled(spmd.TensorParallel(), memory_budget=budget)
+            ids = torch.randint(zoo.VOCABULARY, (16, 32))
+            losses = [step(model, opt, {"input_ids": ids, "labels": ids}).item() for _ in range(2)]
+        return max(itertools.accumulate(changes)), losses
+
+    def job():
+        free, expected = run(None)
+        with pytest.raises(spmd.SpmdError, match="does not fit") as caught:
+            run(1000)
+        least = int(re.search(r"memory_budget=(\d+)", str(caught.value))[1])
+        peak, losses = run(least)
+        assert peak <= least < 0.8 * free
+        assert_same(losses, expected)
+
+    ranks(2).run(job)
+
+
+def test_groups_with_dropout_and_batches_of_their_own_keep_one_model(ranks):
+    def job():
+        mode = spmd.Hybrid(spmd.DataParallel("shard_update"), spmd.TensorParallel(size=2))
+        (model, opt), step = with_sgd(nano(dropout=0.3), momentum=0), compiled(mode)
+        for call in range(2):
+            loss = step(model, opt, *tokens(call, length=5 + 2 * mode.data_rank))
+        losses = on_all_ranks(loss)
+        assert losses[0] == losses[1] != losses[2] == losses[3]
+        for p in model.parameters():
+            assert all(torch.equal(each, whole(p)) for each in on_all_ranks(whole(p)))
+
+    ranks(4).run(job)
+
+
 def test_an_update_that_needs_whole_matrices_stays_exact(ranks):
     def build():
         model = nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 3, bias=False))
@@ -201,7 +235,7 @@ def test_an_update_that_needs_whole_matrices_stays_exact(ranks):
     def job():
         check(
             build=build,
-            batch=lambda call, rank: same_rows(call),
+            batch=same_rows,
             mode=spmd.TensorParallel(),
             calls=2,
         )

@@ -10,7 +10,7 @@ import torch
 
 from spmd.partition.call import Call
 from spmd.partition.extents import Shape, extent
-from spmd.partition.rule import Builder, Factors, Rule, Runs, rule
+from spmd.partition.rule import INTERLEAVED, Builder, Factors, Rule, Runs, rule
 from spmd.partition.rules.elementwise import pointwise
 
 aten = torch.ops.aten
@@ -123,9 +123,14 @@ def _slice(**options: Any) -> Builder:
     def build(call: Call) -> Rule | None:
         built, shapes = resized(call), (call.input_shapes[0], call.output_shapes[0])
         whole, piece = shapes if call.name == "slice" else shapes[::-1]
-        dim, start = call["dim"] % len(whole), call["start"] or 0
-        is_fixed = all(type(each) is int for each in (start, whole[dim], piece[dim]))
-        if built is None or not is_fixed or call["step"] != 1 or piece[dim] in (0, whole[dim]):
+        dim, start, step = call["dim"] % len(whole), call["start"] or 0, call["step"]
+        is_fixed = all(type(each) is int for each in (start, step, whole[dim], piece[dim]))
+        if built is None or not is_fixed or piece[dim] in (0, whole[dim]):
+            return built
+        if 0 <= start < step and piece[dim] * step == whole[dim]:
+            factors = [INTERLEAVED if d == dim else d for d in range(len(whole))]
+            return replace(built, inputs=[factors], outputs=[factors])
+        if step != 1:
             return built
         first = range(whole[dim])[start:].start
 

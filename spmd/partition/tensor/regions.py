@@ -27,6 +27,7 @@ aten = torch.ops.aten
 class Region:
     shards: dict[fx.Node, Shard] = field(default_factory=dict)  # of parameters and activations
     gathered: set[fx.Node] = field(default_factory=set)  # outputs of fused weights, made whole
+    has_sums: bool = False  # beside its products', as for a norm over the split features
     obstacle: str | None = None  # why the split cannot go through
 
     @property
@@ -122,7 +123,9 @@ class _Flood:
             self._take(step, choice)
         elif call.name in KEEP_THE_SPLIT:
             self._take(step, Choice([shard], [shard]))
-        elif call.name not in REDUCE_THE_SPLIT and not _is_only_reported(call.node):
+        elif call.name in REDUCE_THE_SPLIT:
+            self._region.has_sums = True
+        elif not _is_only_reported(call.node):
             raise _Blocked(self._why(call, call.input_shapes[operand][shard.dim]))
 
     def _to_source(self, value: fx.Node, shard: Shard) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 import warnings
 from collections import defaultdict
@@ -76,7 +75,7 @@ class _Candidate:
         self.width = max(widths.values(), default=1)
         summed = [w for node, w in widths.items() if any(u.cut == "rowwise" for u in uses[node])]
         # The numbers that cross the ranks for each token, one way. The way back is about as many.
-        self.sent = max(sum(summed), self.width) * (2 if region.gathered else 1)
+        self.sent = max(sum(summed), self.width) * (2 if region.gathered or region.has_sums else 1)
 
     def _width(self, matrix: fx.Node) -> int:
         dim = self.weights[matrix].dim
@@ -133,7 +132,7 @@ class _Search:
                     continue
                 region = region_of(self._weights, matrix, dim, self._count)
                 reached.update(region.weights.items())
-                reason = region.obstacle or self._objection(region)
+                reason = region.obstacle or self._against_plan(region)
                 if reason is None:
                     found.append(_Candidate(region, self._weights))
                 for node, shard in {**region.weights, matrix: Shard(dim, ())}.items():
@@ -143,33 +142,33 @@ class _Search:
                         self._reasons.pop((node, shard.dim), None)
         return found
 
-    def _objection(self, region: Region) -> str | None:
+    def _against_plan(self, region: Region) -> str | None:
         for node, shard in region.weights.items():
-            if self._kept.get(node, shard) != shard:
-                return f"it goes with {_name(node)}, a DTensor that is placed otherwise"
             if node not in self._kept and self._planned.get(node, shard.dim) != shard.dim:
                 return f"it goes with {_name(node)}, which `plan` places otherwise"
         return None
 
     def _choose(self, candidates: list[_Candidate]) -> list[_Candidate]:
         """Greedily, since no two may share a weight. One that rules out others counts them."""
-        asked = {
-            c for c in candidates if any(n in self._planned or n in self._kept for n in c.weights)
-        }
-        shapes = (node.meta["val"].shape for node in self._weights.matrices)
-        largest = max((math.prod(sorted(shape)[-2:]) for shape in shapes), default=0)
+        fixed = self._planned.keys() | {node for node, shard in self._kept.items() if shard}
+        asked = {each for each in candidates if not fixed.isdisjoint(each.weights)}
+        largest = self._weights.largest_product()
         left = dict.fromkeys(c for c in candidates if c in asked or c.is_worthwhile(largest))
         self._thin = {node for c in candidates if c.is_pair and c not in left for node in c.weights}
+        left = {
+            c: None for c in left if all(self._kept.get(n, s) == s for n, s in c.weights.items())
+        }
         holders = defaultdict(set)
         for candidate in left:
             for node in candidate.weights:
                 holders[node].add(candidate)
         rivals = {c: set().union(*(holders[node] for node in c.weights)) for c in left}
 
-        def price(each: _Candidate) -> tuple[bool, bool, bool, float]:
+        def price(each: _Candidate) -> tuple[bool, bool, float]:
             ruled_out = sum(rival.is_pair for rival in rivals[each] if rival in left)
             cost = each.sent * max(ruled_out, 1) / each.elements
-            return each not in asked, not each.is_pair, each.is_table, cost
+            # Partners of what the plan names come first, unless they would undo many other pairs.
+            return not each.is_pair, each.is_table, cost / 2 if each in asked else cost
 
         chosen = []
         while left:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -83,6 +84,15 @@ class Weights:
             if any(uses.values()):
                 found[node] = {dim: each for dim, each in uses.items() if each}
         return found
+
+    def largest_product(self) -> int:
+        """The elements of the largest matrix that is no table. Of a stack, one counts."""
+        sizes = (
+            math.prod(sorted(node.meta["val"].shape)[-2:])
+            for node, uses in self.matrices.items()
+            if not all(use.is_lookup for each in uses.values() for use in each)
+        )
+        return max(sizes, default=0)
 
     def _uses(self, matrix: fx.Node, whole: Shard) -> Iterator[Use]:
         pending, seen = [(matrix, whole)], set()

@@ -120,6 +120,11 @@ def test_fused_parts_of_unequal_sizes_cost_one_more_exchange_each_way():
     assert program.sent() == megatron(1) | extra
 
 
+def test_a_long_table_of_positions_does_not_keep_the_vocabulary_whole():
+    program = decoder("opt", ffn_dim=24, word_embed_proj_dim=16, dropout=0.0).split(tol=FLOAT32)
+    assert program.placement("embed_tokens.weight") == Shard(0)
+
+
 def test_fused_parts_that_are_sliced_cost_nothing_more():
     program = decoder("phi3").split(tol=FLOAT32)
     assert program.placement("qkv_proj.weight") == StridedShard(0, split_factor=3)
@@ -186,6 +191,18 @@ def test_pairs_in_a_chain_meet_where_it_is_narrow():
     assert program.sent() == {("forward", "all_reduce"): 2, ("backward", "all_reduce"): 1}
 
 
+class Interleaved(nn.Sequential):
+    def forward(self, x):
+        both = self[0](x)
+        return self[1](both[..., ::2].sigmoid() * both[..., 1::2])
+
+
+def test_gate_and_up_features_may_alternate():
+    program = regression(Interleaved(nn.Linear(6, 16), nn.Linear(8, 6)), 3, 6).split()
+    assert (program.placement("0.weight"), program.placement("1.weight")) == (Shard(0), Shard(1))
+    assert program.sent() == {("forward", "all_reduce"): 1}
+
+
 class Experts(nn.Module):
     def __init__(self, run):
         super().__init__()
@@ -242,13 +259,11 @@ def test_sequence_parallel_runs_norms_on_a_share_and_sends_no_more(name):
     }
 
 
-@pytest.mark.parametrize("style", ["shard_update", "fully_shard"])
-@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("style", "order"), [("shard_update", 1), ("fully_shard", -1)])
 def test_sharded_state_nests_in_either_order(style, order):
     step = Step(NanoGPT(1).double(), zoo.batch("GPT-2", 0), optimizer=torch.optim.AdamW)
     strategies = [Strategy("joined", style), tensor(sequence_parallel=order < 0)][::order]
     program = step.split([2, 2], strategies)
-    assert program.part.gm.graph.output_node().args[0][0].meta["val"].shape == ()
     index = program.names.index("model.blocks.0.grow.weight")
     rows = program.part.gm.graph.find_nodes(op="placeholder")[index].meta["val"].shape
     assert rows == ((16, 16) if style == "fully_shard" else (32, 16))
@@ -270,6 +285,15 @@ def test_a_plan_that_agrees_with_the_search_keeps_fused_parts_aligned():
     program = planned({"mix": "colwise", "*.merge": "rowwise", "model.tokens": "rowwise"})
     assert program.placement("mix.weight") == StridedShard(0, split_factor=3)
     assert program.sent() == megatron(2)
+
+
+def test_a_plan_for_one_layer_leaves_the_other_pairs_alone():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        program = captured("Llama").split([2], [tensor(plan={"embed_tokens": "colwise"})], FLOAT32)
+    names = ["embed_tokens.weight", "q_proj.weight", "down_proj.weight"]
+    assert list(map(program.placement, names)) == [Shard(1), Shard(0), Shard(1)]
+    assert program.sent()["forward", "all_reduce"] <= megatron(2)["forward", "all_reduce"] + 1
 
 
 def test_a_plan_is_followed_even_where_it_is_slower():

@@ -36,6 +36,7 @@ LAYOUTS: dict[str, Callable[[], spmd.ParallelMode]] = {
     "tensor": spmd.TensorParallel,
     "sequence": lambda: spmd.TensorParallel(sequence_parallel=True),
     "default": lambda: _inside(spmd.DTensorExpandMode()),
+    "default_sequence": lambda: _inside(spmd.DTensorExpandMode(), sequence_parallel=True),
     "replicate": lambda: _inside(spmd.DataParallel("replicate")),
     "shard_update": lambda: _inside(spmd.DataParallel("shard_update")),
     "fully_shard": lambda: _inside(spmd.DataParallel("fully_shard")),

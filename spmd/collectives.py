@@ -13,7 +13,6 @@ from torch import Tensor
 from spmd._torch.distributed import functional, resolve_group
 
 _TAG = (1 << 20) - 1  # clear of users' own tags, and below those of the exchanges
-_WHOLE_BYTES = 64 * 1024  # up to here, sending each peer all of a term beats a second round
 
 
 def _resized(value: Tensor, dim: int, size: int) -> Tensor:
@@ -55,10 +54,6 @@ def _all_reduce(term: Tensor, group: str) -> Tensor:
     term = term.contiguous()
     if count == 1 or not term.numel():
         return term.clone()
-    if count > 2 and term.nbytes > _WHOLE_BYTES:
-        sizes = list(map(len, term.view(-1).tensor_split(count)))
-        share = reduce_scatter(term.view(-1), 0, sizes, rank, group)
-        return all_gather(share, 0, sizes, rank, group).view(term.shape)
     peers = [peer for peer in range(count) if peer != rank]
     terms = [term if peer == rank else torch.empty_like(term) for peer in range(count)]
     works = [ranks.recv([terms[peer]], peer, _TAG) for peer in peers]
@@ -81,5 +76,5 @@ reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
 all_reduce = functional.all_reduce.default
 broadcast = functional.broadcast.default
 wait = functional.wait_tensor.default
-sum_by_sends = torch.ops.spmd.all_reduce.default  # for gloo, whose own is slow to start
+sum_by_sends = torch.ops.spmd.all_reduce.default  # each rank sends each peer all of its term
 COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait, sum_by_sends)

@@ -27,6 +27,7 @@ from spmd import ir
 from spmd._torch import functional as private
 from spmd._torch.dtensor import version
 from spmd._torch.functional import tree_flatten, tree_flatten_with_path, tree_unflatten
+from spmd._torch.tracing import autocast_state
 from spmd.capture.origins import OURS, TORCH
 from spmd.capture.patches import patched
 from spmd.errors import TraceError
@@ -138,6 +139,7 @@ class _Trace(TorchFunctionMode):
         self._stack: list[str] = []
         self._in_leaf = self._is_recording = False
         self._has_gradients = torch.is_grad_enabled()
+        self._autocast = autocast_state()
         self._result: Any = None
 
     def graph(self, table: dict[Any, Any]) -> fx.Graph:
@@ -187,7 +189,22 @@ class _Trace(TorchFunctionMode):
             stack.enter_context(self._intercepting())
             with self:
                 self._result = self._root(*args, **kwargs)
+                for (path, _), old in zip(self._state.values(), tensors, strict=False):
+                    self._keep_assignment(path, old)
         return _tensors(self._result)
+
+    def _keep_assignment(self, path: str, old: Tensor) -> None:
+        """Makes `self.count = self.count + 1` a write, which a graph can repeat."""
+        owner, _, name = path.rpartition(".")
+        new = getattr(self._root.get_submodule(owner), name, None)
+        if new is old:
+            return
+        if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+            raise TraceError(
+                f"{type(self._root).__name__} replaces {path} with a value of another shape or "
+                "type, which a graph cannot do.\n  Return the value instead."
+            )
+        old.copy_(new.detach())
 
     @contextlib.contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -239,7 +256,8 @@ class _Trace(TorchFunctionMode):
             self._stack.pop()
 
     def _call_leaf(self, target: Any, call: Any, args: Any, kwargs: Any) -> Any:
-        if self._in_leaf:
+        # A leaf's node could not carry an autocast region that the module opened.
+        if self._in_leaf or autocast_state() != self._autocast:
             return call(*args, **kwargs)
         number, self._calls = self._calls, self._calls + 1
         if number in self._opened:

@@ -125,6 +125,22 @@ def test_changes_to_inputs_and_buffers_are_written_back_last():
     assert [op._schema.is_mutable for op in ops(graph)] == [False] * 3 + [True] * 2
 
 
+def test_a_buffer_that_is_assigned_is_written_too():
+    def counts(self, x):
+        self.seen = self.seen + 1
+        return x * self.seen
+
+    traced(Module(counts, seen=nn.Buffer(torch.ones(()))), torch.randn(3))
+
+
+def test_autocast_inside_the_module_reaches_its_leaves():
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return self.linear(x)
+
+    traced(Module(forward, linear=nn.Linear(4, 4)), torch.randn(3, 4))
+
+
 def test_leaves_that_write_or_make_views_change_nothing():
     def forward(self, x):
         y = x * 2

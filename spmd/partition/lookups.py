@@ -28,6 +28,8 @@ def on_own_entries(
     start, count = sum(shard.sizes[:rank]), shard.sizes[rank]
     index = operands[lookup.indices]
 
+    is_negative = apply(aten.lt.Scalar, index, 0)  # which a compiled kernel would wrap around
+
     def between(low: int, high: int) -> fx.Node:
         return apply(
             aten.logical_and.default,
@@ -46,7 +48,8 @@ def on_own_entries(
         return apply(aten.masked_fill.Scalar, value, mask, 0)
 
     operands = list(operands)
-    operands[lookup.indices] = zeroed(apply(aten.sub.Tensor, index, start))
+    own = zeroed(apply(aten.sub.Tensor, index, start))
+    operands[lookup.indices] = apply(aten.masked_fill.Scalar, own, is_negative, count)
     if lookup.added is not None:
         operands[lookup.added] = zeroed(operands[lookup.added])
     arguments = dict(call.arguments)

@@ -13,6 +13,7 @@ from spmd._torch.ops import traced_size
 from spmd.partition.call import Call
 from spmd.partition.placement import Shard
 from spmd.partition.plan import Step
+from spmd.partition.rule import for_rows
 from spmd.partition.rules.shapes import dims_of
 
 _PICKING = ("index", "_unsafe_index", "index_select", "gather")
@@ -24,8 +25,8 @@ def rows_in(step: Step, output: int, rows: Mapping[int, Shard], operand: int) ->
     source = call.input_shapes[operand]
     length = source[shard.dim]
     dims = [dim for dim, size in enumerate(call.output_shapes[output]) if size == length]
-    given = rule.inputs[operand] if rule else ()
-    made = rule.outputs[output] if rule else ()
+    given = for_rows(rule.inputs[operand]) if rule else ()
+    made = for_rows(rule.outputs[output]) if rule else ()
     if given and made and given[shard.dim] is not None:
         dims = [dim for dim in dims if made[dim] == given[shard.dim]]
     elif length == 1 or (

@@ -154,6 +154,11 @@ class Rule:
         return Choice(inputs, outputs)  # type: ignore[arg-type]
 
 
+def for_rows(factors: Factors | None) -> Factors:
+    """The factors as a split of the batch sees them."""
+    return [None if each in (ENTRIES, INTERLEAVED) else each for each in factors or ()]
+
+
 def _rounds(source: torch.dtype, target: torch.dtype) -> bool:
     """Whether a conversion fails to distribute over a sum."""
     return source != target and not (target.is_floating_point or target.is_complex)

@@ -1,34 +1,64 @@
-"""Shortens the sums that a step has to wait for: of scalars, and between split layers."""
+"""Shortens the waits for sums over the ranks: of scalars, and between split layers."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from spmd import collectives
 from spmd._torch.distributed import resolve_group
+from spmd.passes.blocks import stretch_numbers, stretches
 from spmd.passes.context import Context
+from spmd.passes.effects import Effects, is_collective
 from spmd.passes.exchanges import prefers_sends
-from spmd.passes.nodes import finished
+from spmd.passes.nodes import finished, phase
 
 _MOST_RANKS = 8  # beyond this, a message to each peer costs more than gloo's ring
 
 
-def sum_by_sends(gm: fx.GraphModule, context: Context) -> None:
-    """On gloo, one round of sends takes less than half as long as its own all-reduce."""
-    for node in gm.graph.find_nodes(op="call_function", target=collectives.all_reduce):
+def _sums(gm: fx.GraphModule) -> list[fx.Node]:
+    return gm.graph.find_nodes(op="call_function", target=collectives.all_reduce, sort=True)
+
+
+def overlap_weight_gradients(gm: fx.GraphModule, context: Context) -> None:
+    """Make a split layer's input gradient first, and its weights' while that is being summed."""
+    sums = [n for n in _sums(gm) if n.meta.get("shares_work") and phase(n) == "backward"]
+    if not sums:
+        return
+    effects, number = Effects(gm.graph), stretch_numbers(stretches(gm.graph))
+    for node in sums:
+        if (wait := finished(node)) is None or not effects.is_free(node):
+            continue
+        needed, others, each = set(node.all_input_nodes), [], node.prev
+        while (
+            number.get(each) == number[node] and effects.is_free(each) and not is_collective(each)
+        ):
+            if each in needed:
+                needed.update(each.all_input_nodes)
+            else:
+                others.append(each)
+            each = each.prev
+        later: set[fx.Node] = set()
+        for each in reversed(others):
+            if each.target is torch.ops.aten.mm.default or not later.isdisjoint(
+                each.all_input_nodes
+            ):
+                later.add(each)
+                wait.prepend(each)
+
+
+def sum_scalars_by_sends(gm: fx.GraphModule, context: Context) -> None:
+    """On gloo, one round of tiny sends takes less than half as long as its own all-reduce."""
+    for node in _sums(gm):
         wait, value = finished(node), node.meta.get("val")
-        if wait is None or value is None or node.kwargs or node.args[1] != "sum":
+        # Only the partitioner's sums have a purpose. A user's own may be meant to overlap.
+        if wait is None or value is None or value.dim() or "purpose" not in node.meta:
             continue
         group: Any = node.args[2]
-        # Only the partitioner's sums have a purpose. A user's own may be meant to overlap.
-        is_urgent = node.meta.get("shares_work") or ("purpose" in node.meta and not value.dim())
-        if (
-            is_urgent
-            and prefers_sends(group, value.device)
-            and resolve_group(group).size() <= _MOST_RANKS
-        ):
+        is_small = resolve_group(group).size() <= _MOST_RANKS
+        if node.args[1] == "sum" and is_small and prefers_sends(group, value.device):
             node.target, node.args = collectives.sum_by_sends, (node.args[0], group)
             wait.replace_all_uses_with(node)
             gm.graph.erase_node(wait)

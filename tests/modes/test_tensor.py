@@ -269,7 +269,7 @@ def test_bad_arguments_are_named(options, error, message):
 @pytest.mark.parametrize("size", [2, 4])
 def test_a_sum_by_sends_gives_every_rank_the_same_bits(ranks, size):
     def job():
-        for shape in [(), (0, 3), (5, 3), (7, 4099)]:
+        for shape in [(), (0, 3), (5, 3)]:
             term = randn(dist.get_rank(), *shape).t()
             before = term.clone()
             total = spmd.collectives.sum_by_sends(term, dist.group.WORLD.group_name)

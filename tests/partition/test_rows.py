@@ -38,6 +38,7 @@ WITH_ROWS = {
     "centred running sum": centred_running_sum,
     "symmetric scores": symmetric,
     "shuffle": lambda x: x[torch.arange(len(x)).roll(1)],
+    "shuffle by gather": lambda x: x.gather(0, torch.arange(len(x)).roll(1)[:, None].expand_as(x)),
     "sort": lambda x: x.sort(0)[0],
 }
 

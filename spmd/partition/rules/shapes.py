@@ -123,7 +123,8 @@ def _slice(**options: Any) -> Builder:
     def build(call: Call) -> Rule | None:
         built, shapes = resized(call), (call.input_shapes[0], call.output_shapes[0])
         whole, piece = shapes if call.name == "slice" else shapes[::-1]
-        dim, start, step = call["dim"] % len(whole), call["start"] or 0, call["step"]
+        dim, start, step = call["dim"] % len(whole), call["start"], call["step"]
+        start = 0 if start is None else start
         is_fixed = all(type(each) is int for each in (start, step, whole[dim], piece[dim]))
         if built is None or not is_fixed or piece[dim] in (0, whole[dim]):
             return built

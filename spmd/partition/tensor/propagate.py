@@ -14,6 +14,7 @@ from spmd import ir
 from spmd._torch.ops import FloorDiv, traced_size
 from spmd.partition.call import Call, origin
 from spmd.partition.decompose import Decomposition
+from spmd.partition.emit import Emitter
 from spmd.partition.extents import Extent, Shape, shape_of, total
 from spmd.partition.layout import Layout
 from spmd.partition.placement import (
@@ -87,12 +88,14 @@ class _Sharing(Propagation):
     def visit_pass(self, nodes: list[fx.Node]) -> None:
         """Once to see how far each term can go, and again with the sums in their best places."""
         before = dict(self._preferred), set(self._whole), set(self._gradients)
-        self._visited = []
+        fallbacks, self._visited = dict(self.plan.fallbacks), []
         self.visit_all(nodes)
         visited, self._visited = self._visited, []
         if values := places_to_sum(self.plan, visited, self._work):
             self._sums = dict(map(self._place_of_sum, values))
             self._preferred, self._whole, self._gradients = before
+            self.plan.fallbacks = fallbacks
+            self._emitter = Emitter(self.plan.graph)  # which cannot go back
             for node in visited:
                 self.plan.steps.pop(node, None)
             self.visit_all(visited)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,7 +22,6 @@ aten = torch.ops.aten
 
 def repeat_grouped_heads(graph: fx.Graph, count: int) -> None:
     """Gives each query head its own keys and values, where `count` ranks cannot share theirs."""
-    emitter = Emitter(graph)
     for node in list(graph.nodes):
         if "_scaled_dot_product" not in getattr(node.target, "__name__", ""):
             continue
@@ -31,7 +31,7 @@ def repeat_grouped_heads(graph: fx.Graph, count: int) -> None:
             continue
         heads, shared = query.shape[1], key.shape[1]
         if shared not in (1, heads) and shared % count and not heads % count:
-            decompose(call, emitter, lambda a, op=call.op: _with_own_heads(op, a))  # type: ignore[misc]
+            decompose(call, Emitter(graph), functools.partial(_with_own_heads, call.op))
 
 
 def _with_own_heads(op: Any, a: Arguments) -> Any:
@@ -53,7 +53,6 @@ def fuse_cross_entropy(graph: fx.Graph, shards: Mapping[fx.Node, Shard]) -> None
 
     The log-probabilities are then never stored, and the gradient needs no sum over the classes.
     """
-    emitter = Emitter(graph)
     for node in graph.find_nodes(op="call_function", target=aten._log_softmax.default):
         call, shard = Call(node), shards.get(node)
         if shard is None or shard.dim != 1 or call["dim"] % call["self"].ndim != 1:
@@ -61,6 +60,7 @@ def fuse_cross_entropy(graph: fx.Graph, shards: Mapping[fx.Node, Shard]) -> None
         losses = [user for user in node.users if Call(user).name in _LOSSES]
         if not losses:
             continue
+        emitter = Emitter(graph)
         emitter.origin = origin(node)
         with graph.inserting_before(node):
             parts = _parts(emitter, call.operands[0])
@@ -68,9 +68,9 @@ def fuse_cross_entropy(graph: fx.Graph, shards: Mapping[fx.Node, Shard]) -> None
             reader = Call(user)
             if user in losses:
                 reader.arguments |= parts
-                decompose(reader, emitter, _loss)
+                decompose(reader, Emitter(graph), _loss)
             elif reader.name == "_log_softmax_backward_data":
-                _fuse_gradient(reader, parts, emitter)
+                _fuse_gradient(reader, parts)
         for each in (node, *reversed(parts.values())):
             if not each.users:
                 graph.erase_node(each)
@@ -95,12 +95,12 @@ def _loss(a: Arguments) -> Any:
     return reduced_loss(lambda i: x.gather(1, i) - a["peak"] - a["total"].log(), x, a)
 
 
-def _fuse_gradient(call: Call, parts: dict[str, fx.Node], emitter: Emitter) -> None:
+def _fuse_gradient(call: Call, parts: dict[str, fx.Node]) -> None:
     loss = Call(call.operands[0])
     if loss.name not in ("nll_loss_backward", "nll_loss2d_backward"):
         return
     call.arguments = loss.arguments | parts
-    decompose(call, emitter, _gradient)
+    decompose(call, Emitter(call.node.graph), _gradient)
     if not loss.node.users:
         loss.node.graph.erase_node(loss.node)
 

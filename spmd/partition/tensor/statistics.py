@@ -69,10 +69,13 @@ def _positions(x: Tensor, dim: int, dtype: torch.dtype = torch.int64) -> Tensor:
 def _targets(a: Arguments, like: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's class, with a dimension for classes, and the weight of the row."""
     ignored = a["target"] == a["ignore_index"]
-    classes = a["target"].long().masked_fill(ignored, 0)
-    if a["weight"] is None:
-        return classes.unsqueeze(1), (~ignored).to(like.dtype)
-    return classes.unsqueeze(1), a["weight"].to(like.dtype)[classes].masked_fill(ignored, 0)
+    classes, count = a["target"].long().masked_fill(ignored, 0), like.shape[1]
+    weights = a["weight"]
+    if weights is None:
+        weights = torch.ones(count, dtype=like.dtype, device=like.device)
+    # The lookup fails for a class that does not exist, as the plain loss and its gradient do.
+    weights = weights.to(like.dtype)[classes.masked_fill(classes < 0, count)]
+    return classes.unsqueeze(1), weights.masked_fill(ignored, 0)
 
 
 def reduced_loss(picked: Callable[[Tensor], Tensor], like: Tensor, a: Arguments) -> Any:

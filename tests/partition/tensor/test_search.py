@@ -317,3 +317,17 @@ def test_a_plan_is_followed_even_where_it_is_slower():
 def test_a_plan_that_fits_nothing_is_refused(plan, message):
     with pytest.raises(spmd.PartitionError, match=message):
         planned(plan)
+
+
+def test_a_slice_may_start_where_the_data_says():
+    class Late(Interleaved):
+        def forward(self, x):
+            return self[1](self[0](x)[(x[:, 0] > 0).nonzero().shape[0] :])
+
+    def step(model, opt, x):
+        model(x).square().sum().backward()
+        opt.step()
+        opt.zero_grad()
+
+    model = Late(nn.Linear(6, 8), nn.Linear(8, 6)).double()
+    assert Step(model, randn(0, 5, 6), step=step).split().placement("0.weight") == Shard(0)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from spmd import collectives
-from tests.partition.simulate import partition_all, piece, run_all
+from spmd import collectives, ir
+from tests.partition.simulate import partition_all, piece
 from tests.partition.tensor.steps import Step, tensor
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -90,13 +90,29 @@ def test_returned_logits_are_gathered_once():
     assert shapes.count((2, 5, CLASSES)) == 1
 
 
+def without_collectives(graph):
+    """Lets a rank run by itself, on the wrong numbers."""
+    for node in graph.nodes:
+        if node.target is collectives.all_gather:
+            node.target, node.args = torch.cat, ([node.args[0]] * 2, node.args[1])
+        elif node.target in collectives.COLLECTIVES:
+            node.target, node.args = torch.clone, node.args[:1]
+    return graph
+
+
 @pytest.mark.parametrize("token", [-1, CLASSES])
-def test_a_token_outside_the_vocabulary_fails_on_every_rank(token):
+@pytest.mark.parametrize("name", ["ids", "labels"])
+def test_a_token_outside_the_vocabulary_fails_on_every_rank(token, name):
     step = captured(flat)
-    step.before[2][0, 0] = token
+    names = [source.name for source in ir.inputs(step.gm.graph).values()]
+    step.before[names.index(name)][0, 0] = token
+    output = step.gm.graph.output_node()  # also if the loss is not returned
+    (loss,), output.args, output.meta["results"] = output.args[0], ([],), []
+    step.gm.graph.erase_node(loss)
     for rank, part in enumerate(partition_all(step.gm, [2], [tensor()])):
         inputs = [
             piece(x, how, [2], [rank]) for x, how in zip(step.before, part.inputs, strict=True)
         ]
+        part.gm.graph = without_collectives(part.gm.graph)
         with pytest.raises(IndexError):
-            run_all([part], [1], [inputs])
+            part.gm(*inputs)

@@ -119,7 +119,7 @@ class PipelineParallel(PlacingMode):
     ) -> tuple[list[int], dict[int, fx.Graph]]:
         """The number of rows in each microbatch, and a graph for each of those numbers."""
         rows, name = micro.batch_rows(graph) or (1, "the step, which is given no batch,")
-        count = self.microbatches or _default_count(rows, ranks)
+        count = self.microbatches or default_count(rows, ranks)
         if count > max(rows, 1):
             raise PartitionError(
                 f"`microbatches` is {count}, but {name} has only {rows} row{'s' * (rows != 1)}.\n"
@@ -155,7 +155,7 @@ def without_ranks(axis: Axis) -> Axis:
     return replace(axis, size=1, rank=0)
 
 
-def _default_count(rows: int, ranks: int) -> int:
+def default_count(rows: int, ranks: int) -> int:
     """Microbatches of one size share their compiled graphs."""
     most = max(1, min(rows, _MICROBATCHES_PER_RANK * ranks))
     return next((count for count in range(most, most // 2, -1) if rows % count == 0), most)

@@ -93,10 +93,7 @@ class PipelineParallel(PlacingMode):
         for size, graph in graphs.items():
             for apply in (drop_aliases, recompute_cheap_activations):
                 apply(fx.GraphModule(nn.Module(), graph), Context())
-            split_backward = self.schedule == "zero_bubble"
-            placements[size] = Placement(
-                graph, cuts, stages, ranks, known, is_foreign, split_backward
-            )
+            placements[size] = Placement(graph, cuts, stages, ranks, known, is_foreign)
         group, peers = mesh.get_group(dim).group_name, groups_along(mesh, others)
         pipeline = Pipeline(mesh.get_local_rank(dim), group, peers, whole.device, self.schedule)
         return stage(partitioned, placements, sizes, pipeline)

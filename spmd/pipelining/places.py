@@ -59,7 +59,6 @@ class Placement:
         ranks: int,
         known: Mapping[str, int],
         is_foreign: Callable[[fx.Node], bool],
-        split_backward: bool,
     ) -> None:
         self.graph, self.stages, self.ranks = graph, stages, ranks
         self.places: dict[fx.Node, Place] = {}
@@ -67,9 +66,10 @@ class Placement:
         self._cuts, self._is_foreign = cuts, is_foreign
         self._named = {source.name: node for node, source in ir.inputs(graph).items()}
         self._writes: dict[Any, fx.Node] = {n.args[0]: n for n in graph.nodes if ir.is_write(n)}
+        rewrites.split_convolutions(graph)
         self._find_homes(known)
         self._find_cheap()
-        self._place_each(split_backward)
+        self._place_each()
         self._settle_buffers()
         rewrites.split_norms(graph, self._once_ranks())
         self._place_once()
@@ -140,7 +140,7 @@ class Placement:
     def _floats(self, node: fx.Node) -> bool:
         return node in self._cheap or is_free(node)
 
-    def _place_each(self, split_backward: bool) -> None:
+    def _place_each(self) -> None:
         """A turn counts the stages of the forward pass, and then those of the backward pass."""
         last = 2 * self.stages - 1
         turns: dict[fx.Node, int] = {}
@@ -170,7 +170,7 @@ class Placement:
             kind, stage = (
                 (Kind.FORWARD, turn) if turn < self.stages else (Kind.BACKWARD, last - turn)
             )
-            if split_backward and kind is Kind.BACKWARD and awaited[node] == turn:
+            if kind is Kind.BACKWARD and awaited[node] == turn:
                 kind = Kind.WEIGHTS
             self.places[node] = self.places.get(leader(node)) or Place(
                 kind, stage % self.ranks, stage

@@ -1,4 +1,4 @@
-"""Rewrites that let each stage do its share of a sum or a norm by itself."""
+"""Rewrites that let each stage do its share of the work without waiting."""
 
 from __future__ import annotations
 
@@ -56,6 +56,21 @@ def merge_sums(graph: fx.Graph, turns: dict[fx.Node, int]) -> None:
             turns[node] = turns[first]
             for each in others:
                 graph.erase_node(each)
+
+
+def split_convolutions(graph: fx.Graph) -> None:
+    """Computes a convolution's input gradient apart from those of its weight and bias."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+        mask: Any = node.args[-1]
+        if mask[0] and any(mask[1:]):
+            with graph.inserting_after(node):
+                rest = graph.node_copy(node)
+            val = node.meta["val"]
+            for each, kept in ((node, (True, False, False)), (rest, (False, *mask[1:]))):
+                each.update_arg(len(each.args) - 1, list(kept))
+                each.meta["val"] = tuple(v if k else None for v, k in zip(val, kept, strict=True))
+            for item in [user for user in node.users if user.args[1]]:
+                item.replace_input_with(node, rest)
 
 
 def _route(stack: fx.Node) -> list[fx.Node] | None:

@@ -17,7 +17,13 @@ SCHEDULES = {
     "interleaved": "ScheduleInterleaved1F1B",
     "zero_bubble": "ScheduleInterleavedZeroBubble",
 }
-_KINDS = {"F": Kind.FORWARD, "B": Kind.BACKWARD, "I": Kind.BACKWARD, "W": Kind.WEIGHTS}
+# A whole backward pass has two parts too, so that the stage before it waits only for the first.
+_KINDS = {
+    "F": [Kind.FORWARD],
+    "I": [Kind.BACKWARD],
+    "W": [Kind.WEIGHTS],
+    "B": [Kind.BACKWARD, Kind.WEIGHTS],
+}
 
 
 class Task(NamedTuple):
@@ -49,8 +55,7 @@ def task_lists(schedule: str, ranks: int, stages: int, microbatches: int) -> lis
     for rank, actions in enumerate(action_lists(SCHEDULES[schedule], ranks, stages, count)):
         done: Counter[Place] = Counter()
         tasks = []
-        for letter, stage in actions:
-            place = Place(_KINDS[letter], rank, stage)
+        for place in (Place(kind, rank, at) for letter, at in actions for kind in _KINDS[letter]):
             tasks.append(Task(place, done[place]))
             done[place] += 1
         lists.append([task for task in tasks if (task.microbatch or 0) < microbatches])
@@ -68,8 +73,7 @@ def _sources(task: Task, needs: Mapping[Place, Collection[Place]]) -> list[Task]
 def _simulate(
     lists: Sequence[Sequence[Task]], needs: Mapping[Place, Collection[Place]]
 ) -> dict[Task, tuple[int, int]]:
-    """When each task would start and end, if a backward pass took twice as long as the rest."""
-    is_split = any(task.place.kind is Kind.WEIGHTS for tasks in lists for task in tasks)
+    """When each task would start and end, if all took equally long."""
     times: dict[Task, tuple[int, int]] = {}
     waiting, clocks = [list(reversed(tasks)) for tasks in lists], [0] * len(lists)
     while any(waiting):
@@ -78,9 +82,7 @@ def _simulate(
             while tasks and all(source in times for source in _sources(tasks[-1], needs)):
                 task = tasks.pop()
                 start = max([clocks[rank], *(times[each][1] for each in _sources(task, needs))])
-                clocks[rank] = start + (
-                    2 if task.place.kind is Kind.BACKWARD and not is_split else 1
-                )
+                clocks[rank] = start + 1
                 times[task] = start, clocks[rank]
         assert len(times) > before, "the stages would wait for each other"
     return times

@@ -12,7 +12,8 @@ stands for `view`) except `as_strided`. Its output is a flat list of tensors and
 | `"owner"` | `read_grad` | The name of the tensor whose gradient it is. |
 | `"results"` | the output | A `Result` for each value. |
 
-The module's own `meta["timeline"]` lists the `Event`s of the forward pass.
+The module's own `meta["timeline"]` lists the `Event`s of the forward pass, and
+`meta["recomputes"]` says whether the backward pass runs some of it again.
 """
 
 from __future__ import annotations

@@ -44,6 +44,7 @@ class Origins:
         self.step_name: str = getattr(step, "__name__", type(step).__name__)
         self.modules: list[str] = []  # the module calls under way
         self.timeline: list[Event] = []
+        self.recomputes = False  # the backward pass runs forward ops, as checkpointing does
         self.backward_depth = 0
         self.stopped: BaseException | None = None  # raised again if the step swallows it
         self._forward: dict[int, Origin] = {}
@@ -71,6 +72,7 @@ class Origins:
             forward = self._forward.get(tracing.running_autograd_node() or 0)
             if forward is not None and not self.modules:
                 self._latest_backward = Origin(phase, forward.module, forward.source, forward.tick)
+            self.recomputes |= torch.is_grad_enabled()
             tick = (forward or self._latest_backward).tick
         if phase == "backward" and not self.modules:
             origin = self._latest_backward

@@ -270,7 +270,7 @@ class _Trace:
         results.add(result, changes)
         measured = results.add_measurements()
         graph = assembly.finish(self._gradients.markers, lessons)
-        graph.gm.meta["timeline"] = self._origins.timeline
+        graph.gm.meta.update(timeline=self._origins.timeline, recomputes=self._origins.recomputes)
         lessons.first_steps += results.creates_state
         kept = set(map(id, outcome.reads.values()))
         return Captured(

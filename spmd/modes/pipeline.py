@@ -90,10 +90,12 @@ class PipelineParallel(PlacingMode):
         micro.count_labels_first(gm.graph)
         sizes, graphs = self._microbatches(gm.graph, ranks, is_foreign)
         placements = {}
+        # Weight gradients that wait would keep all the activations that checkpointing recomputes.
+        splits = self.schedule == "zero_bubble" or not gm.meta["recomputes"]
         for size, graph in graphs.items():
             for apply in (drop_aliases, recompute_cheap_activations):
                 apply(fx.GraphModule(nn.Module(), graph), Context())
-            placements[size] = Placement(graph, cuts, stages, ranks, known, is_foreign)
+            placements[size] = Placement(graph, cuts, stages, ranks, known, is_foreign, splits)
         group, peers = mesh.get_group(dim).group_name, groups_along(mesh, others)
         pipeline = Pipeline(mesh.get_local_rank(dim), group, peers, whole.device, self.schedule)
         return stage(partitioned, placements, sizes, pipeline)

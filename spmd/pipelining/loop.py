@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
-import torch
 from torch import Tensor, fx
 
 from spmd.pipelining.messages import Link, Pending, Sizes, Spec
@@ -17,6 +16,7 @@ from spmd.pipelining.obligations import Obligations
 from spmd.pipelining.places import Kind, Place
 from spmd.pipelining.schedules import Instruction, Message, Task
 from spmd.pipelining.totals import Totals
+from spmd.pipelining.transfers import ACTIVITY, Transfers
 from spmd.ranks import channel
 
 Key = int  # names a value, alike in the graphs of microbatches of different sizes
@@ -53,6 +53,7 @@ class Loop:
 
     link: Link
     totals: Totals
+    transfers: Transfers
     instructions: list[Instruction]
     microbatches: list[tuple[int, Shares]]  # each with its first row
     first_row: Key
@@ -108,7 +109,9 @@ class Loop:
         values: dict[Any, Any] = {
             (key, None): arg for key, arg in zip(self.inputs, args, strict=True)
         }
-        sizes = {symbol: values[key, None] for key, symbol in self.symbols.items()}
+        sizes = self.transfers.sizes = {
+            symbol: values[key, None] for key, symbol in self.symbols.items()
+        }
         values.update({(self.first_row, i): row for i, (row, _) in enumerate(self.microbatches)})
         pending: dict[Message, Pending] = {}
         failure: Exception | None = None
@@ -142,7 +145,7 @@ class Loop:
             values.update(zip(makes, made, strict=False))
             for name in ends:
                 values.pop(name, None)
-        with channel().together("The pipeline"):
+        with channel().together(ACTIVITY):
             if failure is not None:
                 self.totals.values.clear()
                 raise failure
@@ -155,20 +158,3 @@ def _explained(error: Exception, task: Task) -> Exception:
         where = f"in the {part} pass of stage {task.place.stage}, microbatch {task.microbatch}"
         error.args = (f"{error.args[0]} ({where})", *error.args[1:])
     return error
-
-
-class Transfer:
-    """A message after the loop. Both ranks wait for it, so its memory is free to be reused."""
-
-    def __init__(
-        self, link: Link, specs: list[Spec], symbols: list[sympy.Expr], rank: int, tag: int
-    ) -> None:
-        self._link, self._specs, self._symbols = link, specs, symbols
-        self._route = rank, tag
-
-    def send(self, *values: Tensor) -> None:
-        self._link.send(values, *self._route).wait()
-
-    def receive(self, *sizes: int) -> list[torch.Tensor]:
-        known = dict(zip(self._symbols, sizes, strict=True))
-        return self._link.receive(self._specs, self._link.listen(self._specs, known, *self._route))

@@ -31,11 +31,13 @@ from spmd.partition.propagate import elements, propagate
 from spmd.partition.refine import refine
 from spmd.partition.reshard import reshard
 from spmd.partition.rule import Rule
+from spmd.partition.rules import builder_for
 from spmd.partition.rules.elementwise import pointwise
 from spmd.partition.rules.layers import NONE
 from spmd.partition.rules.shapes import along
 from spmd.passes.compute.rewriting import emitter
 from spmd.passes.effects import drop_dead_nodes, is_collective
+from spmd.pipelining.costs import flops
 
 aten = torch.ops.aten
 _JOINED = Strategy("joined")
@@ -221,10 +223,12 @@ class Microbatches:
             if is_final or not any(isinstance(p, Shard) for (p,) in step.wanted):
                 self._run_once(step)
         refine(plan)
-        self._run_reductions_of_labels_first()
+        combined = self._combined()
+        self._run_reductions_of_labels_first(combined)
+        self._run_metrics_last()
         for node, step in plan.steps.items():
             node.meta["each"] = any(p is not REPLICATE for (p,) in (*step.wanted, *step.produced))
-        self._check()
+        self._check(combined)
 
     def _axis(self, index: int) -> Axis:
         return Axis(len(self._sizes), index, "microbatches", _JOINED)
@@ -262,29 +266,54 @@ class Microbatches:
             if communicates(self._plan.produced(step.call.operands[i])[0], step.wanted[i][0])
         ]
 
-    def _run_reductions_of_labels_first(self) -> None:
+    def _run_reductions_of_labels_first(self, combined: list[tuple[fx.Node, fx.Node]]) -> None:
         plan = self._plan
         learned = descendants(plan.graph, _is_learned)
-        early = {value for value, _ in self._combined() if value not in learned}
+        early = {value for value, _ in combined if value not in learned}
         for node in ancestors(plan.graph, lambda node: node in early or "whole" in node.meta):
             if node in plan.steps:
                 self._run_once(plan.steps[node])
         plan.layout.inputs = dict.fromkeys(plan.layout.inputs, Home((REPLICATE,)))
 
-    def _check(self) -> None:
+    def _run_metrics_last(self) -> None:
+        """What follows from a value of the whole batch can wait, unless a gradient needs it."""
+        steps, graph = self._plan.steps, self._plan.graph
+        users = {user for _, user in self._combined()}
+
+        def is_backward_of_rows(node: fx.Node) -> bool:
+            is_split = node in steps and any(p is not REPLICATE for (p,) in steps[node].wanted)
+            return is_split and origin(node).phase == "backward"
+
+        for node in descendants(graph, users.__contains__) - ancestors(graph, is_backward_of_rows):
+            if node in steps:
+                self._run_once(steps[node])
+
+    def _check(self, combined: list[tuple[fx.Node, fx.Node]]) -> None:
+        """`combined` is as it was before the reductions of labels were moved ahead."""
         graph = self._plan.graph
         before_a_row = ancestors(graph, is_each)
         for value, user in self._combined():
             if user in before_a_row:
-                # The op that sums over the rows, or the one that needs them all.
-                is_sum = isinstance(self._plan.produced(value)[0], Partial)
-                node: Any = (value.args[0] if is_item(value) else value) if is_sum else user
-                op = (*node.meta.get("decomposed_from", ()), node.target)[0]
-                where = f" in {origin(node).module}" if origin(node).module else ""
-                raise MixesRows(
-                    f"The step mixes the rows of its batch, with {op}{where}, so it cannot be "
-                    f"run in microbatches.{user_line(node)}"
-                )
+                raise self._mixing(value, user)
+        # After an op such as `chunk` the rows are not found again, and nothing would be pipelined.
+        of_batch = descendants(graph, lambda node: _role(node) is Role.BATCH)
+        work = {node: flops(node) for node in of_batch if node in self._plan.steps}
+        whole = {node for node, each in work.items() if each and not is_each(node)}
+        if 2 * sum(work[node] for node in whole) > sum(work.values()):
+            before = ancestors(graph, whole.__contains__)
+            causes = (pair for pair in combined if pair[1] in before)
+            raise self._mixing(*next(causes, (min(whole),) * 2))
+
+    def _mixing(self, value: fx.Node, user: fx.Node) -> MixesRows:
+        """Names the op that sums over the rows, or else the one that needs them all."""
+        is_sum = isinstance(self._plan.produced(value)[0], Partial)
+        node: Any = (value.args[0] if is_item(value) else value) if is_sum else user
+        op = (*node.meta.get("decomposed_from", ()), node.target)[0]
+        where = f" in {origin(node).module}" if origin(node).module else ""
+        what = f"mixes the rows of its batch, with {op}{where}"
+        if builder_for(node.target) is None:
+            what = f"calls {op}{where}, which may mix the rows of its batch"
+        return MixesRows(f"The step {what}, so it cannot be run in microbatches.{user_line(node)}")
 
     def graph(self, size: int) -> fx.Graph:
         """The graph of the microbatches that have that many rows."""

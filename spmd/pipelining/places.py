@@ -59,6 +59,7 @@ class Placement:
         ranks: int,
         known: Mapping[str, int],
         is_foreign: Callable[[fx.Node], bool],
+        splits_backward: bool,
     ) -> None:
         self.graph, self.stages, self.ranks = graph, stages, ranks
         self.places: dict[fx.Node, Place] = {}
@@ -69,7 +70,7 @@ class Placement:
         rewrites.split_convolutions(graph)
         self._find_homes(known)
         self._find_cheap()
-        self._place_each()
+        self._place_each(splits_backward)
         self._settle_buffers()
         rewrites.split_norms(graph, self._once_ranks())
         self._place_once()
@@ -140,7 +141,7 @@ class Placement:
     def _floats(self, node: fx.Node) -> bool:
         return node in self._cheap or is_free(node)
 
-    def _place_each(self) -> None:
+    def _place_each(self, splits_backward: bool) -> None:
         """A turn counts the stages of the forward pass, and then those of the backward pass."""
         last = 2 * self.stages - 1
         turns: dict[fx.Node, int] = {}
@@ -170,7 +171,7 @@ class Placement:
             kind, stage = (
                 (Kind.FORWARD, turn) if turn < self.stages else (Kind.BACKWARD, last - turn)
             )
-            if kind is Kind.BACKWARD and awaited[node] == turn:
+            if splits_backward and kind is Kind.BACKWARD and awaited[node] == turn:
                 kind = Kind.WEIGHTS
             self.places[node] = self.places.get(leader(node)) or Place(
                 kind, stage % self.ranks, stage

@@ -20,13 +20,14 @@ from spmd.ir import Role
 from spmd.partition import Partitioned
 from spmd.partition.extents import extent
 from spmd.passes.nodes import insert_call
-from spmd.pipelining.loop import Key, Loop, Piece, Shares, Transfer
+from spmd.pipelining.loop import Key, Loop, Piece, Shares
 from spmd.pipelining.messages import Link, Spec
 from spmd.pipelining.microbatches import combine, first_rows, is_each
 from spmd.pipelining.places import Kind, Place, Placement, deliver
 from spmd.pipelining.schedules import Task, instructions, task_lists
 from spmd.pipelining.split import extract, grouped, is_size
 from spmd.pipelining.totals import Totals
+from spmd.pipelining.transfers import Transfer, Transfers
 from spmd.sharded.stages import Home
 
 
@@ -141,7 +142,8 @@ class _Writer:
         self.gm = fx.GraphModule(nn.Module(), fx.Graph())
         self.messages: list[str] = []
         self.absent = set(range(len(placed.graph.output_node().meta["results"])))
-        self._placed, self._rank, self._link = placed, pipeline.rank, link
+        self.transfers = Transfers(link, is_guarded=len(pipeline.peers[0]) == 1)
+        self._placed, self._rank = placed, pipeline.rank
         self._symbols = _symbols(placed.graph)
         self._groups = grouped(placed.graph, placed.places)
         self._values: dict[fx.Node, fx.Node] = {}
@@ -179,7 +181,7 @@ class _Writer:
         return inputs, list(results)
 
     def finish(self, output: fx.Node, tag: int) -> None:
-        placed, symbols = self._placed, list(self._symbols.values())
+        placed = self._placed
         transfers, outputs = _transfers(placed), [None] * len(output.meta["results"])
         for node in placed.graph.nodes:
             if node not in placed.places or placed.places[node].kind is not Kind.FINISH:
@@ -194,11 +196,11 @@ class _Writer:
                 specs, tag = list(map(Spec.of, values)), tag + 1
                 self.messages.append(_line(rank, destination, specs))
                 if rank == self._rank:
-                    transfer = Transfer(self._link, specs, symbols, destination, tag)
+                    transfer = Transfer(self.transfers, specs, destination, tag, sends=True)
                     self.call("send", transfer.send, values)
                 elif destination == self._rank:
-                    transfer = Transfer(self._link, specs, symbols, rank, tag)
-                    self.call("receive", transfer.receive, self._symbols, values)
+                    transfer = Transfer(self.transfers, specs, rank, tag, sends=False)
+                    self.call("receive", transfer.receive, (), values)
         self.gm.graph.output(outputs).meta.update(output.meta)
         self.gm.recompile()
 
@@ -244,6 +246,7 @@ def stage(
     loop = Loop(
         link,
         Totals(),
+        writer.transfers,
         instructions(lists, needs, rank, has_tags),
         [(row, shares[size]) for row, size in zip(first_rows(sizes), sizes, strict=True)],
         first_row=keys[ir.placeholders(placed.graph)[-1]],

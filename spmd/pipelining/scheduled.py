@@ -20,6 +20,7 @@ class Copies:
     stages: dict[int, ScheduledStage] = field(default_factory=dict)  # those built on this rank
     finished: set[int] = field(default_factory=set)
     earlier: dict[int, Tensor | None] = field(default_factory=dict)  # gradients before this step
+    are_equal: bool = False
 
     def own(self) -> dict[int, nn.Parameter]:
         return {
@@ -29,8 +30,27 @@ class Copies:
             if index in self.stages
         }
 
-    def start(self) -> None:
+    def _ranks(self, number: int, stage: ScheduledStage) -> list[int]:
+        """Those with a copy, starting with the first stage's."""
+        return list(dict.fromkeys(map(stage.stage_index_to_group_rank.get, self.names[number])))  # type: ignore[arg-type]
+
+    def _make_equal(self, stage: ScheduledStage) -> None:
+        """The ranks may have built the model from different seeds."""
+        for number, parameter in self.own().items():
+            first, *others = self._ranks(number, stage)
+            value = parameter.detach().contiguous()
+            if stage.group_rank == first:
+                for rank in others:
+                    dist.send(value, group=stage.group, group_dst=rank)
+            else:
+                dist.recv(value, group=stage.group, group_src=first)
+                parameter.detach().copy_(value)
+        self.are_equal = True
+
+    def start(self, stage: ScheduledStage) -> None:
         """Sets aside what earlier steps left, which is summed already."""
+        if not self.are_equal:
+            self._make_equal(stage)
         self.finished.clear()
         for number, parameter in self.own().items():
             if number not in self.earlier:
@@ -46,9 +66,8 @@ class Copies:
             if not stage.has_backward or not parameter.requires_grad:
                 parameter.grad = earlier
                 continue
-            ranks = sorted({stage.stage_index_to_group_rank[index] for index in self.names[number]})
             ours = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            total = _summed(ours.contiguous(), ranks, stage)
+            total = _summed(ours.contiguous(), self._ranks(number, stage), stage)
             parameter.grad = (total if earlier is None else total + earlier) / divisor
 
 
@@ -75,7 +94,7 @@ class ScheduledStage(PipelineStage):
 
     def clear_runtime_states(self) -> None:
         super().clear_runtime_states()
-        self._copies.start()
+        self._copies.start(self)
 
     def scale_grads(self, grad_scale_factor: int) -> None:
         copied = set(map(id, self._copies.own().values()))

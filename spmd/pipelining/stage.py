@@ -160,13 +160,15 @@ class StageModule(nn.Module):
         return [given[position] for position in traced.positions.values()]
 
     def _check_mode(self, gm: fx.GraphModule) -> None:
-        if self._traced.training and not self.training:
-            node = next((n for n in gm.graph.nodes if n.target is store or is_random(n)), None)
-            if node is not None:
-                raise RuntimeError(
-                    f"Stage {self._index} was traced in training mode, and eval() cannot change "
-                    "its graph.\n  Call eval() on the module, and then `pipeline` again."
-                )
+        """A graph from training mode shows whether the mode mattered. One from eval mode cannot."""
+        if self.training == self._traced.training:
+            return
+        if self.training or any(node.target is store or is_random(node) for node in gm.graph.nodes):
+            traced, call = ("eval", "train") if self.training else ("training", "eval")
+            raise RuntimeError(
+                f"Stage {self._index} was traced in {traced} mode, and {call}() cannot change its "
+                f"graph.\n  Call {call}() on the module, and then `pipeline` again."
+            )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         traced = self._traced

@@ -219,12 +219,9 @@ class Program:
         self.calls += 1
         if isinstance(self.executable, transforms.Opaque):
             self.executable.last_iter = last
-        for read in captured.dropped:
-            read.parent.value.grad = None  # type: ignore[union-attr]
-            captured.guard.release(read)
         with torch.inference_mode(False), torch.no_grad(), tracing.no_autocast():
             rest = [feed(values) for feed in self._rest]
-            with self._own_random_stream():
+            with self._dropping_gradients(), self._own_random_stream():
                 outputs = self.executable(*rest)
             for index, source in self._written_arguments:
                 target = sharded.local(source.value)  # type: ignore[union-attr]
@@ -239,6 +236,22 @@ class Program:
             for opt in captured.all_optimizers:
                 forbid_unreduced_step(opt)
         return result
+
+    @contextlib.contextmanager
+    def _dropping_gradients(self) -> Iterator[None]:
+        """Frees the gradients that the run replaces. A pipeline that fails gives them back."""
+        owners = [read.parent.value for read in self.captured.dropped]  # type: ignore[union-attr]
+        kept = [owner.grad for owner in owners] if self.staged else []
+        for read, owner in zip(self.captured.dropped, owners, strict=True):
+            owner.grad = None
+            self.captured.guard.release(read)
+        try:
+            with self.staged.loop.transfers.guarding() if self.staged else contextlib.nullcontext():
+                yield
+        except Exception:
+            for owner, gradient in zip(owners, kept, strict=False):
+                owner.grad = gradient
+            raise
 
     @contextlib.contextmanager
     def _own_random_stream(self) -> Iterator[None]:

@@ -7,7 +7,14 @@ import torch.distributed as dist
 
 import spmd
 from benchmarks import zoo
-from spmd import DataParallel, DTensorExpandMode, Hybrid, PipelineParallel, TensorParallel
+from spmd import (
+    DataParallel,
+    DTensorExpandMode,
+    Hybrid,
+    PipelineParallel,
+    TensorParallel,
+    collectives,
+)
 from tests import oracle
 from tests.oracle import assert_same, check, over_stages, snapshot
 from tests.pipelining.models import Tied, tokens, train
@@ -105,3 +112,36 @@ def test_each_rank_reads_only_its_stage_of_pretrained_weights(ranks, tmp_path):
     first, second = ranks(2).run(job)
     assert "blocks.0.linear.weight" in first and "blocks.1.linear.weight" in second
     assert not first & second
+
+
+def test_one_rank_of_a_tensor_group_fails_between_its_collectives(ranks):
+    def job():
+        failing = []
+
+        def fail(value):
+            if failing:
+                raise MemoryError("no room")
+
+        def with_failure(gm):
+            for node in gm.graph.find_nodes(op="call_function", target=collectives.wait)[:1]:
+                if any("mm" in str(each.target) for each in gm.graph.nodes):
+                    with gm.graph.inserting_after(node):
+                        gm.graph.call_function(fail, (node,))
+            return gm
+
+        mode = Hybrid(
+            PipelineParallel(size=2), TensorParallel(plan={"*.0": "colwise", "*.2": "rowwise"})
+        )
+        step = spmd.compile(None, with_failure, mode, backend="eager")(oracle.train)
+        ours, plain = (
+            oracle.with_sgd(torch.nn.Sequential(oracle.mlp(0, 6, 6), oracle.mlp(1)), momentum=0)
+            for _ in range(2)
+        )
+        batch = oracle.regression(0, 0)
+        failing += [True] * (dist.get_rank() == 1)
+        with pytest.raises(MemoryError, match="no room"):
+            step(*ours, *batch)
+        failing.clear()
+        assert_same(step(*ours, *batch), oracle.train(*plain, *batch).detach())
+
+    ranks(4).run(job)

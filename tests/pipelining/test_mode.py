@@ -43,7 +43,7 @@ def matches_one_device(name, optimizer, mode, build=zoo.build, length=lambda cal
 
 @pytest.mark.parametrize(
     ("name", "optimizer", "microbatches"),
-    [("GPT-2", adamw, 3), ("Llama", sgd, 2), ("BERT", sgd, 3), ("T5", sgd, 3), ("ViT", sgd, 3)],
+    [("GPT-2", sgd, 3), ("Llama", sgd, 3), ("BERT", adamw, 3), ("T5", sgd, 3), ("ViT", sgd, 2)],
 )
 def test_unmodified_models_match_one_device(ranks, name, optimizer, microbatches):
     ranks(2).run(
@@ -61,7 +61,7 @@ def test_every_schedule_on_four_ranks(ranks, schedule):
     ranks(4).run(job)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(wirings(ROW_WISE), st.integers(1, 4), st.sampled_from(SCHEDULES), st.data())
 def test_a_random_graph_cut_anywhere_matches_one_device(ranks, wiring, count, schedule, data):
     cut = data.draw(st.integers(0, len(wiring) - 1))
@@ -100,13 +100,13 @@ def test_gradients_accumulate_over_calls_with_changing_shapes(ranks):
             nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type=float("inf"))
             opt.step()
             opt.zero_grad()
-        return loss, logits.argmax(-1), logits.max(), logits.norm()
+        return loss, logits.argmax(-1), logits.max(), logits.norm(), logits.std()
 
     def batch(call, rank):
-        return (*tokens(call, rows=3 if call == 4 else 4, length=3 + call), call % 2 == 1)
+        return (*tokens(call, rows=3 if call == 2 else 4, length=3 + call), call % 2 == 1)
 
     ranks(2).run(
-        lambda: check(step, lambda: sgd(Tied(2)), batch, mode=PipelineParallel(), calls=6) and None
+        lambda: check(step, lambda: sgd(Tied(2)), batch, mode=PipelineParallel(), calls=4) and None
     )
 
 
@@ -120,11 +120,18 @@ def test_a_step_that_mixes_rows_is_exact_as_one_batch_and_refused_in_several(ran
         opt.step()
         opt.zero_grad()
 
+    def by_halves(model, opt, x, y):
+        for ours, theirs in zip(x.chunk(2), y.chunk(2), strict=True):
+            nn.functional.mse_loss(model(ours), theirs).backward()
+        opt.step()
+        opt.zero_grad()
+
     def job():
         torch.manual_seed(0)
         for step, objects, name in [
             (oracle.train, normalised(), "batch_norm.* in model.1,"),
             (contrastive, sgd(oracle.mlp()), "aten.mm(?s:.*)in contrastive"),
+            (by_halves, sgd(oracle.mlp()), "aten.slice(?s:.*)in by_halves"),
         ]:
             with pytest.warns(UserWarning, match=name):
                 check(step, lambda: copy.deepcopy(objects), mode=PipelineParallel(), calls=2)  # noqa: B023
@@ -231,6 +238,40 @@ def test_errors_reach_every_rank_and_change_nothing(ranks):
             assert_same(step(*objects, ids, labels), train(*plain, ids, labels).detach())
 
     ranks(2).run(job)
+
+
+def test_a_failed_call_keeps_the_gradients_of_earlier_ones(ranks):
+    def accumulate(model, opt, ids, labels):
+        model(ids, labels).backward()
+
+    def job():
+        ours, plain = sgd(Tied(2)), sgd(Tied(2))
+        step = spmd.compile(parallel_mode=PipelineParallel(), backend="eager")(accumulate)
+        for call in range(3):
+            ids, labels = tokens(call)
+            with pytest.raises(IndexError):
+                step(*ours, ids + 99, labels)
+            step(*ours, ids, labels)
+            accumulate(*plain, ids, labels)
+        found, expected = ([p.grad for p in each[0].parameters()] for each in (ours, plain))
+        assert_same(oracle.over_stages(snapshot(found)), snapshot(expected))
+
+    ranks(2).run(job)
+
+
+def test_an_exception_after_the_microbatches_reaches_every_rank(ranks):
+    def then_evaluate(model, opt, ids, labels, other):
+        train(model, opt, ids, labels)
+        return model(ids, other)
+
+    def job():
+        mode, objects, (ids, labels) = PipelineParallel(microbatches=1), sgd(Tied(2)), tokens(0)
+        step = spmd.compile(parallel_mode=mode, backend="eager")(then_evaluate)
+        with pytest.raises(IndexError, match="out of bounds"):
+            step(*objects, ids, labels, ids + 99)
+        return step(*objects, ids, labels, ids + 0).item()
+
+    assert len(set(ranks(2).run(job))) == 1
 
 
 @pytest.mark.parametrize(

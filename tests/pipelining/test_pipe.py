@@ -91,6 +91,8 @@ def test_calling_a_pipe_follows_shapes_and_modes_and_a_stage_refuses_them():
         pipe.get_stage_module(0)(x)
     with pytest.raises(RuntimeError, match="traced in training mode"):
         pipe.get_stage_module(1).eval()(randn(0, 4, 7))
+    with pytest.raises(RuntimeError, match="traced in eval mode"):
+        pipeline(model.eval(), (x,)).get_stage_module(0).train()(x)
 
 
 def test_annotating_changes_neither_results_nor_pickling():
@@ -174,6 +176,7 @@ def test_stages_train_under_torchs_schedules(ranks, schedule, config):
 
         rank, is_looped = dist.get_rank(), "Interleaved" in schedule
         model, plain = Tied(), Tied()
+        model.head.weight.data += rank  # the first stage's values count
         ids, labels = batch(0)[:, :2]
         pipe = pipeline(
             model,

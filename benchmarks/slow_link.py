@@ -15,24 +15,28 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
+import spmd
 from benchmarks.budgets import MODELS, batches_for, fsdp2, ours, say
 from benchmarks.contenders import Trainer
 from benchmarks.race import over_ranks
 from benchmarks.workloads import Batch, Workload
 
 LINK = "wire0"  # the interface's name in both namespaces
-OVERLAP = ["size_buckets", "overlap_collectives", "prefetch_gathers"]
+OVERLAP = ["size_buckets", "overlap_collectives"]
+BACKEND = spmd.passes.make_backend("inductor")  # one for all, so that kernels are loaded once
 CONTENDERS: dict[str, Callable[[Workload], Trainer]] = {
-    "fully_shard": ours,
-    "fully_shard+passes": lambda workload: ours(workload, passes=OVERLAP),
-    "shard_update": lambda workload: ours(workload, "shard_update"),
-    "shard_update+defer": lambda workload: ours(
-        workload, "shard_update", passes=[*OVERLAP, "defer_updates"]
+    "fully_shard": partial(ours, backend=BACKEND),
+    "fully_shard+overlap": partial(ours, backend=BACKEND, passes=OVERLAP),
+    "fully_shard+prefetch": partial(ours, backend=BACKEND, passes=[*OVERLAP, "prefetch_gathers"]),
+    "shard_update": partial(ours, backend=BACKEND, style="shard_update"),
+    "shard_update+defer": partial(
+        ours, backend=BACKEND, style="shard_update", passes=[*OVERLAP, "defer_updates"]
     ),
     "fsdp2": lambda workload: fsdp2(workload, reshard=True, checkpoint=False),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -110,6 +111,8 @@ def _savers(gm: fx.GraphModule, context: Context, means: Collection[str]) -> lis
         if region.needed_at is not None or region.saved:
             rungs = activations.ladder(region, seconds) if seconds is not None else []
             spill = 2 * copy if "activations" in means else None
+            if spill is not None and context.setting.limit == 0:
+                spill = math.inf  # the least memory is had with every rung, whatever the timings
             last = region.needed_at.meta["place"] if region.needed_at else np.inf
             moves = _region_moves(activations, region, rungs, spill)
             savers.append(_Saver(moves, region.nodes[-1].meta["place"], last))

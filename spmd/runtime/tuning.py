@@ -246,6 +246,7 @@ class Tuning:
             self._plans[program] = _Plan(memory, sum(map(output_bytes, batches)))
             given.meta["memory"] = memory
         executable.is_tuned = True
+        context.setting.forecasts.clear()
         with torch.inference_mode(False):
             executable.bind(state)  # moving state takes room, which the arena has left for now
         return executable
@@ -261,6 +262,12 @@ def _fit(
     for attempt in range(_ATTEMPTS + 1):
         trying = replace(context, choices=replace(context.choices))
         chosen = run_passes(copy_module(gm), [fit_budget], trying)
+        limit = setting.limit or 0
+        estimate = excess(forecast(chosen, trying), trying) + limit if limit else 0
+        is_hopeless = estimate > 1.25 * limit
+        if profiler.largest(is_hopeless) and attempt < _ATTEMPTS:  # not worth compiling
+            setting.limit = 0 if is_hopeless or attempt == _ATTEMPTS - 1 else limit
+            continue
         # A first step is compiled too: run op by op, it would need more memory than any other.
         once = setting.once and not setting.fused
         executable = Executable(
@@ -279,8 +286,7 @@ def _fit(
                 f"and has no bound.\n  {origin.source if origin else memory.unbounded[0]}\n"
                 "  Use a mask in its place, or leave out the budget."
             )
-        assert setting.limit is not None
-        needed = excess(memory, trying) + setting.limit
+        needed = excess(memory, trying) + limit
         log.debug(
             "aiming at %d bytes gave %d: %s",
             setting.limit,
@@ -295,8 +301,7 @@ def _fit(
         if profiler.largest(needed > budget and not setting.limit):
             break
         if needed > budget:
-            estimate = excess(forecast(chosen, trying), trying) + setting.limit
-            is_stuck = estimate > setting.limit or attempt == _ATTEMPTS - 1
+            is_stuck = estimate > limit or attempt == _ATTEMPTS - 1
             setting.limit = 0 if is_stuck else max(estimate - (needed - budget) - budget // 200, 0)
     raise _over_budget(context, memory, needed)
 

@@ -7,6 +7,7 @@ predict` compares predicted with measured tensor memory. Both start their own ra
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import math
 import os
@@ -102,6 +103,14 @@ def tensor_peaks(workload: Workload, **options: Any) -> tuple[Trainer, list[int]
     return trainer, peaks
 
 
+def least(error: spmd.SpmdError) -> int:
+    """The budget that a refusal names."""
+    found = re.search(r"memory_budget=(\d+)", str(error))
+    if found is None:
+        raise error
+    return int(found[1])
+
+
 def predict(name: str, args: argparse.Namespace, scratch: str) -> None:
     for budget in args.budgets or ["64GiB"]:
         options = {"memory_budget": budget.removesuffix("+"), "backend": args.backend}
@@ -109,7 +118,7 @@ def predict(name: str, args: argparse.Namespace, scratch: str) -> None:
         try:
             trainer, peaks = tensor_peaks(MODELS[name], style=args.style, **options)
         except spmd.SpmdError as error:  # then the budget that it names must hold
-            options["memory_budget"] = int(re.findall(r"memory_budget=(\d+)", str(error))[0])
+            options["memory_budget"] = least(error)
             budget = f"{options['memory_budget'] / MIB:.1f}MiB (the least)"
             trainer, peaks = tensor_peaks(MODELS[name], style=args.style, **options)
         predicted = vars(trainer.step)[spmd.COMPILED_OBJECT_KEY].gm.meta["memory"].peak
@@ -140,9 +149,12 @@ def sweep(name: str, args: argparse.Namespace, scratch: str) -> None:
     enter("no budget", ours(workload, backend=backend))
     for budget in args.budgets:
         size, folder = budget.removesuffix("+"), scratch if budget.endswith("+") else None
-        trainer = ours(workload, backend=backend, memory_budget=size, offload_folder=folder)
-        enter(size + " with offload" * bool(folder), trainer)
-    del trainer
+        make = functools.partial(ours, workload, backend=backend, offload_folder=folder)
+        suffix = " with offload" if folder else ""
+        try:
+            enter(size + suffix, make(memory_budget=size))
+        except spmd.SpmdError as error:
+            enter(f"{least(error) / MIB:.0f}MiB{suffix}", make(memory_budget=least(error)))
     take_turns(trainers, batches[WARM_UP:], rows)
     for label, row in rows.items():
         row["seconds"] = over_ranks(row["seconds"])
@@ -233,7 +245,7 @@ def main() -> None:
         parser.error(f"--folder: there is no folder {args.folder}")
     if args.task == "sweep":
         args.workloads = args.workloads or ["heavy"]
-        args.budgets = args.budgets or ["1GiB", "150MiB", "100MiB", "75MiB"]
+        args.budgets = args.budgets or ["140MiB", "80MiB", "62MiB", "48MiB+"]
     args.workloads = args.workloads or list(WORKLOADS)
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:

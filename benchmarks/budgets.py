@@ -245,7 +245,7 @@ def main() -> None:
         parser.error(f"--folder: there is no folder {args.folder}")
     if args.task == "sweep":
         args.workloads = args.workloads or ["heavy"]
-        args.budgets = args.budgets or ["140MiB", "80MiB", "62MiB", "48MiB+"]
+        args.budgets = args.budgets or ["130MiB", "80MiB", "48MiB+"]
     args.workloads = args.workloads or list(WORKLOADS)
     os.environ["OMP_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as scratch:

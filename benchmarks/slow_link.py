@@ -64,7 +64,8 @@ def namespaces() -> Iterator[list[str]]:
 @contextlib.contextmanager
 def slowed(bytes_per_second: float) -> Iterator[None]:
     """Each rank shapes what it sends."""
-    rate = f"rate {int(8 * bytes_per_second)}bit burst 256kb latency 200ms"
+    burst = max(int(bytes_per_second / 1000), 20_000)  # what an idle link may save up: 1 ms
+    rate = f"rate {int(8 * bytes_per_second)}bit burst {burst} latency 200ms"
     run(f"tc qdisc add dev {LINK} root tbf {rate}")
     try:
         yield
@@ -95,7 +96,7 @@ def run_rank(args: argparse.Namespace) -> None:
     batches = batches_for(workload, 1 + args.steps)
     say("| contender | MiB sent | fast link, ms | sending, ms | slow link, ms | hidden |")
     say("|---|---|---|---|---|---|")
-    rate = 2.0**27  # a first guess, for the first contender's cost curves
+    rate = 2.0**25  # a first guess, for the first contender's cost curves
     for name in args.contenders:
         trainer = CONTENDERS[name](workload)
         with slowed(rate):
@@ -118,7 +119,7 @@ def run_rank(args: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=MODELS, default="llama")
+    parser.add_argument("--workload", choices=MODELS, default="heavy")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=3, help="each runs on both links")
     parser.add_argument("--steps", type=int, default=3, help="timed steps in a round, on each link")

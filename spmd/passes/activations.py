@@ -66,6 +66,23 @@ def _divide(graph: fx.Graph) -> Iterator[Region]:
             yield Region({stretch.name for stretch in chunk}, nodes)
 
 
+def _can_repeat(node: fx.Node, effects: Effects) -> bool:
+    op, values = node.target, list(tensors_in(node.meta.get("val")))
+    # Indices and masks stay: rounding could tip a second comparison the other way.
+    if not any(value.is_floating_point() for value in values) or effects.touches_volatile(node):
+        return False
+    if op is operator.getitem:
+        return True
+    if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
+        return False
+    return not (
+        op is aten.embedding.default  # its table would have to be gathered again
+        or mutates(op)
+        or draws(node)
+        or _UNREPEATABLE & set(op.tags)
+    )
+
+
 class Activations:
     """The regions of a graph that is not yet lowered."""
 
@@ -94,24 +111,9 @@ class Activations:
             late = [each for each in readers if self._labels[each] in own]
             if late:
                 region.needed_at = min(*late, region.needed_at or late[0])
-            if len(late) == len(readers) and self._can_repeat(node, region):
+            is_whole = node.target is not operator.getitem or node.args[0] in region.repeatable
+            if len(late) == len(readers) and is_whole and _can_repeat(node, self._effects):
                 region.repeatable.add(node)
-
-    def _can_repeat(self, node: fx.Node, region: Region) -> bool:
-        op, values = node.target, list(tensors_in(node.meta.get("val")))
-        # Indices and masks stay: rounding could tip a second comparison the other way.
-        if not any(v.is_floating_point() for v in values) or self._effects.touches_volatile(node):
-            return False
-        if op is operator.getitem:
-            return node.args[0] in region.repeatable
-        if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
-            return False
-        return not (
-            op is aten.embedding.default  # its table would have to be gathered again
-            or mutates(op)
-            or draws(node)
-            or _UNREPEATABLE & set(op.tags)
-        )
 
     def pin_gathers(self) -> None:
         """Lets each region's backward pass use its parameters, whatever a rank recomputes."""
@@ -195,10 +197,12 @@ def repeat_marked(gm: fx.GraphModule, context: Context) -> None:
     if not any(node.meta.get("recompute") for node in graph.nodes):
         return
     effects = Effects(graph)
+    # A later pass may have changed a node, or handed its value to a function with effects.
+    chosen = {n for n in graph.nodes if n.meta.get("recompute") and _can_repeat(n, effects)}
     marked = {
         node
         for node in graph.nodes
-        if phase(node) == "forward" and any(r.meta.get("recompute") for r in effects.roots(node))
+        if phase(node) == "forward" and effects.roots(node) and effects.roots(node) <= chosen
     }
     copies: dict[fx.Node, fx.Node] = {}
     for stretch in stretches(graph):

@@ -43,7 +43,7 @@ class Setting:
     once: bool = False  # whether the program creates the optimizer's state
     movable: frozenset[str] = frozenset()  # the inputs that may be offloaded
     other_bytes: int = 0  # of state that the graph does not take
-    pooled_bytes: int = 0  # of the buffers that the step's other programs share with this one
+    rooms: dict[Any, int] = field(default_factory=dict)  # the other programs' pooled buffers
     limit: int | None = None  # what to aim for: the budget, less what predictions have missed
     # Ranks may run different programs of a step together, so choices that shape collectives hold
     # for all of them. They can only be lowered, which retires the programs made before.

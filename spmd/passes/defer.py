@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from spmd import deferred, ir
+from spmd._torch import tracing
 from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
@@ -41,7 +42,7 @@ class Tail:
     def resume(self) -> None:
         inputs, self._inputs = self._inputs, None
         if inputs is not None:
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), tracing.no_autocast():
                 self.run(*inputs)
 
     def flush(self) -> None:

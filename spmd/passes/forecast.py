@@ -46,9 +46,15 @@ def forecast(gm: fx.GraphModule, context: Context) -> Memory:
 def excess(memory: Memory, context: Context, *, shared: bool = True) -> int:
     """The bytes by which a program is over the limit; negative if it has room to spare.
 
-    If it `shared` its buffers with the step's other programs, it holds the largest of them.
+    It also holds the buffers of the step's other programs. Unless `shared`, only what those keep
+    gathered beside its own counts: their arena follows from the same choices.
     """
     setting = context.setting
     assert setting.limit is not None
-    pooled = setting.pooled_bytes if shared and setting.is_compatible else 0
-    return memory.peak + max(pooled - memory.pooled, 0) + setting.other_bytes - setting.limit
+    keeps = any(key is not None for _, key in memory.rooms)
+    others = sum(
+        max(nbytes - memory.rooms.get(place, 0), 0)
+        for place, nbytes in setting.rooms.items()
+        if setting.is_compatible and (shared or (keeps and place[1] is not None))
+    )
+    return memory.peak + others + setting.other_bytes - setting.limit

@@ -72,10 +72,6 @@ def room_for(leases: Iterable[Lease]) -> dict[tuple[torch.device, Hashable], int
     return needed
 
 
-def pooled_bytes(leases: Iterable[Lease]) -> int:
-    return sum(room_for(leases).values())
-
-
 def plan_memory(gm: fx.GraphModule, context: Context) -> None:
     """Give each lease an offset. Leases that are never held together share memory."""
     _copy_returned_values(gm.graph)

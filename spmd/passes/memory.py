@@ -19,7 +19,7 @@ from spmd.backends.segments import UnitCall
 from spmd.passes.blocks import block
 from spmd.passes.coalesce import Coalesced
 from spmd.passes.kernel import Sweep
-from spmd.passes.leases import pooled_bytes
+from spmd.passes.leases import room_for
 from spmd.passes.nodes import phase
 from spmd.sizes import expression
 
@@ -57,7 +57,7 @@ class Memory:
     peaks: list[int]
     after: list[int]
     kinds: dict[str, list[int]]  # `peaks`, split by `KINDS`
-    pooled: int  # the part of "communication" that the step's programs share
+    rooms: dict[Any, int]  # the buffers that the step's programs pool, by device and key
     resident: int  # state and pooled buffers, which do not follow the batch's sizes
     unbounded: list[fx.Node]  # these have sizes that depend on data, and count as nothing
     sizes: dict[sympy.Expr, int] = field(repr=False)  # symbolic lengths, with their traced values
@@ -65,6 +65,10 @@ class Memory:
     @property
     def peak(self) -> int:
         return max(self.peaks)
+
+    @property
+    def pooled(self) -> int:
+        return sum(self.rooms.values())
 
     def at_peak(self) -> dict[str, int]:
         index = self.peaks.index(self.peak)
@@ -323,9 +327,9 @@ def _curves(
     scales: Scales | None,
 ) -> Memory:
     count = len(steps)
-    pooled = pooled_bytes({lease for node in graph.nodes for lease in node.meta.get("leases", ())})
+    rooms = room_for({lease for node in graph.nodes for lease in node.meta.get("leases", ())})
     changes = {kind: [0] * (count + 2) for kind in KINDS}
-    changes["communication"][0] = resident = pooled
+    changes["communication"][0] = resident = sum(rooms.values())
     born, freed = [0] * (count + 1), [0] * (count + 1)
     for each in (a for made in held.made_by.values() for a in made if a.first is not None):
         assert each.first is not None
@@ -357,4 +361,4 @@ def _curves(
             peaks.append(alive[index] + workspace.get(step, 0))
         kinds["activations"][index] += peaks[-1] - alive[index]
     nodes = [step.segment[0] if isinstance(step, UnitCall) else step for step in steps]
-    return Memory(nodes, before, peaks, after, kinds, pooled, resident, held.unbounded, held.sizes)
+    return Memory(nodes, before, peaks, after, kinds, rooms, resident, held.unbounded, held.sizes)

@@ -98,6 +98,8 @@ def copy_offloaded(gm: fx.GraphModule, context: Context) -> None:
                 ):
                     wanted.setdefault(number[user], {}).setdefault(node, []).append(user)
         elif node.meta.get("offload") and not node.meta.get("recompute"):
+            if effects.touches_volatile(node):  # since it was chosen
+                continue
             late = [user for user in uses(node) if phases[number[user]] != "forward"]
             last = max(number[each] for each in (node, *uses(node)) if each not in late)
             first = min((number[user] for user in late), default=0)

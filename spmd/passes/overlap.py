@@ -39,6 +39,7 @@ def _settle(
 
     def spare(level: int) -> int:
         choose(level)
+        setting.settled[key] = level
         return -context.profiler.largest(excess(forecast(gm, context), context, shared=False))
 
     if setting.limit is not None and level != least:

@@ -65,4 +65,5 @@ def _line(node: fx.Node) -> str | None:
 
 def signature(graph: fx.Graph) -> str:
     """One line for each step of communication, in order."""
-    return "\n".join(line for node in graph.nodes if (line := _line(node)) is not None)
+    lines = ((_line(node), "deferred" in node.meta) for node in graph.nodes)
+    return "\n".join(line + " (deferred)" * later for line, later in lines if line is not None)

@@ -134,7 +134,7 @@ class Step:
             ensure_process_group()
         self.tuning.count_call()
         self._calls += 1
-        match = self._agreed(arguments, len(args))
+        match, is_last_anywhere = self._agreed(arguments, len(args), last)
         if deferred.pending:  # a program takes up its own where it needs the result
             with lost_ranks_explained():
                 deferred.flush(but=match and getattr(match[0].program.executable, "tail", None))
@@ -155,7 +155,7 @@ class Step:
         start = time.perf_counter()
         with lost_ranks_explained():
             result = program.run(values, last)
-            if last:
+            if is_last_anywhere:  # it takes all ranks
                 deferred.flush()
         if program.calls == 1:  # a back end may compile on first use
             entry.build.seconds["first run"] = time.perf_counter() - start
@@ -186,14 +186,23 @@ class Step:
                 self._reason = reason
         return None
 
-    def _agreed(self, arguments: dict[str, Any], positional: int) -> _Match | None:
-        """The usual call: one exchange shows that each rank has its program, and that they fit."""
+    def _agreed(
+        self, arguments: dict[str, Any], positional: int, last: bool
+    ) -> tuple[_Match | None, bool]:
+        """The usual call: one exchange shows that each rank has its program, and that they fit.
+
+        Also tells whether this is the last step on any rank.
+        """
         control = channel()
         try:
             match, message = self._proposal(arguments, positional, control.rank, control.size)
         except Exception:  # negotiating meets it again, and tells the other ranks
             match, message = None, []
-        rows = control.exchange(self._name, message or [0, 0, 0, 0, 0])
+        rows = control.exchange(self._name, [*(message or [0, 0, 0, 0, 0]), bool(last)])
+        return self._if_all_agree(match, rows), any(row[-1] for row in rows)
+
+    @staticmethod
+    def _if_all_agree(match: _Match | None, rows: list[list[int]]) -> _Match | None:
         if match is None or not all(row[:2] == rows[0][:2] for row in rows):
             return None
         if not match[0].facts.groups_agree([row[4] for row in rows]):

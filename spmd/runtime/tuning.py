@@ -23,7 +23,7 @@ from spmd.modes import ParallelMode
 from spmd.passes.budget import fit_budget
 from spmd.passes.context import Choices, Context, Pass, Setting
 from spmd.passes.forecast import excess, forecast
-from spmd.passes.leases import pooled_bytes
+from spmd.passes.leases import room_for
 from spmd.passes.memory import Memory, output_bytes, predict_memory, tensors_in
 from spmd.passes.pipeline import (
     copy_module,
@@ -87,11 +87,11 @@ def format_bytes(nbytes: float) -> str:
 
 @dataclass
 class _Plan:
-    """A program's predicted memory, and the sizes at which it is known to fit or not."""
+    """A program's predicted memory, and what it needs in all at the sizes that it has met."""
 
     memory: Memory
     batch_bytes: int
-    verdicts: dict[tuple[int, ...], bool] = field(default_factory=dict)
+    needs: dict[tuple[int, ...], float] = field(default_factory=dict)
 
 
 class Tuning:
@@ -143,16 +143,16 @@ class Tuning:
             return True
         plan, symbols = self._plans[program], program.captured.symbols
         sizes = tuple(values[expr.index] for expr in symbols)
-        if sizes not in plan.verdicts:
-            if len(plan.verdicts) > 4096:
-                plan.verdicts.clear()
+        if sizes not in plan.needs:
+            if len(plan.needs) > 4096:
+                plan.needs.clear()
             peak = plan.memory.peak_for(
                 dict(zip(map(expression, symbols.values()), sizes, strict=True))
             )
             peak += max(pool.nbytes - plan.memory.pooled, 0) + _other_bytes(program)
             peak += self._batch_bytes(each for each in self._plans if each is not program)
-            plan.verdicts[sizes] = peak <= self.budget
-        return plan.verdicts[sizes]
+            plan.needs[sizes] = peak
+        return plan.needs[sizes] + _idle_gradient_bytes(program) <= self.budget
 
     def _batch_bytes(self, programs: Iterable[Program]) -> int:
         """An idle program's guard holds the last batch that it was given."""
@@ -179,8 +179,10 @@ class Tuning:
             store=self._store,
             fused=backends.fuses(backend),
             once=program.captured.runs_once,
-            other_bytes=_other_bytes(program) + self._batch_bytes(staying),
-            pooled_bytes=pooled_bytes(each for t in _tenants(staying) for each in t.leases),
+            other_bytes=_other_bytes(program)
+            + _idle_gradient_bytes(program)
+            + self._batch_bytes(staying),
+            rooms=room_for(each for t in _tenants(staying) for each in t.leases),
             limit=None if self.budget is None else max(int(self.budget / _SLACK), 1),
             inherited=inherited,
             settled=dict(inherited),
@@ -204,7 +206,7 @@ class Tuning:
             pool.keep_only(_tenants([program, *staying]))
         self.passes, self._settled = passes, setting.settled
         for each in list(self._plans):
-            self._plans[each].verdicts.clear()
+            self._plans[each].needs.clear()
             if each is not program and each not in staying:
                 del self._plans[each]
         return staying
@@ -350,3 +352,14 @@ def _other_bytes(program: Program) -> int:
     ]
     locals_ = [sharded.local(tensor) for tensor in tensors]
     return sum(t.nbytes for t in locals_ if not t.is_meta and not is_offloaded(t))
+
+
+def _idle_gradient_bytes(program: Program) -> int:
+    """The gradients that outlast the call untouched, as when it evaluates during accumulation."""
+    captured, slots = program.captured, program.state.slots.values()
+    groups = (group for opt in captured.all_optimizers for group in opt.param_groups)
+    owners = [p for group in groups for p in group["params"]]
+    owners += [slot.read.value for slot in slots if slot.info.role is ir.Role.PARAMETER]
+    taken = {id(slot.read.value) for slot in slots} | {id(read.value) for read in captured.dropped}
+    idle = {id(p.grad): p.grad for p in owners if p.grad is not None and id(p.grad) not in taken}
+    return sum(sharded.local(grad).nbytes for grad in idle.values())

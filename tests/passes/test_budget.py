@@ -14,18 +14,26 @@ from spmd.passes.memory import KINDS, predict_memory
 from spmd.runtime.tuning import parse_budget
 from tests import oracle
 from tests.passes.graphs import calls, ops
-from tests.passes.test_optional import Net, build, built, latest
+from tests.passes.test_optional import Net, built, latest
 
 CPU = torch.device("cpu")
 ROWS = 1024
 
 
-def run(budget, rows=(ROWS,) * 3, style="fully_shard", width=32, train=oracle.train, **options):
+def run(
+    budget,
+    rows=(ROWS,) * 3,
+    style="fully_shard",
+    width=32,
+    train=oracle.train,
+    dtype=torch.float64,
+    **options,
+):
     """Each call's measured peak, the last program's predicted one, and the losses."""
     gc.collect()
     peaks, losses = [], []
     with recording(CPU) as changes:
-        model, opt = build(width=width)
+        model, opt = oracle.with_sgd(Net(width).to(dtype), lr=0.01)
     level = sum(changes)
     mode = spmd.DataParallel(style)
     options = {"backend": "eager", "memory_budget": budget, **options}
@@ -114,8 +122,38 @@ def test_calls_that_only_accumulate_count_the_optimizers_state():
     # The first call fits as it is, but not once the second has created the state.
     options = {"rows": (256, 1, 256), "width": 128, "train": train}
     free = run(None, **options)[0]
-    assert free[0] < (budget := free[2] - 2**18)
+    budget = free[2] - 2**18
+    assert free[0] < budget
     assert max(run(budget, **options)[0]) <= budget
+
+
+def test_a_call_that_evaluates_counts_the_gradients_that_wait():
+    def train(model, opt, x, y):
+        with torch.set_grad_enabled(len(x) == 1):
+            loss = torch.nn.functional.mse_loss(model(x), y)
+        if len(x) == 1:
+            loss.backward()
+        return loss
+
+    options = {"rows": (512, 1, 512), "width": 128, "train": train}
+    free = run(None, **options)[0]
+    budget = free[2] - 2**19
+    assert max(free[:2]) < budget
+    with pytest.raises(spmd.SpmdError, match="does not fit"):
+        run(budget, **options)
+
+
+def test_parameters_kept_in_two_dtypes_both_count(ranks):
+    def train(model, opt, x, y):
+        with torch.autocast("cpu", torch.bfloat16, enabled=len(x) == 1):
+            return model.blocks(x.float().repeat(1, 32)).sum().detach()
+
+    def job():
+        options = {"rows": (2, 1, 2, 1), "width": 192, "train": train, "dtype": torch.float32}
+        budget = run("1GiB", **options | {"rows": (2,)})[1] + 2**19
+        assert max(run(budget, **options)[0][1:]) <= budget
+
+    ranks(2).run(job)
 
 
 def test_memory_is_predicted_by_kind_without_running_anything():

@@ -148,6 +148,25 @@ def test_dropout_is_not_drawn_again_and_small_layers_are_recomputed_in_groups():
         assert len(ops(latest(), aten.tanh.default)) > 5
 
 
+@pytest.mark.parametrize("chooser", ["recompute_activations", "offload_activations"])
+def test_a_function_added_after_the_choice_is_called_once_and_its_result_used(chooser, tmp_path):
+    def weights(*listed):
+        def noisy(value):
+            seen.append(None)
+            return value.mul_(1 + 1 / len(seen))
+
+        def add_noise(gm, context):
+            for node in gm.graph.find_nodes(op="call_function", target=aten.tanh.default):
+                spmd.fx.add_postprocess(gm.graph, node, noisy)
+
+        seen, objects = [], oracle.with_sgd(Net(), momentum=0)
+        step = spmd.compile(backend="eager", passes=[*listed, add_noise], offload_folder=tmp_path)
+        step(oracle.train)(*objects, *oracle.regression(0, 0))
+        return len(seen), oracle.snapshot(objects)
+
+    oracle.assert_same(list(weights(chooser)), list(weights()))
+
+
 def test_offloaded_parameters_are_fetched_a_block_ahead(tmp_path):
     with built():
         oracle.check(build=build, calls=2, passes=["offload_parameters"], offload_folder=tmp_path)
@@ -236,7 +255,9 @@ def check_deferred(style, folder):
             opt.param_groups[0]["lr"] = 0.01 * (call + 1)
         whole = oracle.joined([oracle.regression(call, r) for r in range(2)])
         expected = oracle.train(*theirs, *whole)
-        loss = compiled(*ours, *oracle.regression(call, rank), last_train_step=call == 5)
+        loss = compiled(
+            *ours, *oracle.regression(call, rank), last_train_step=(call, rank) == (5, 0)
+        )
         oracle.assert_same(loss.detach(), expected.detach())
         assert total == call + 1 and bool(deferred.pending) == (0 < call < 5)
         if call in (2, 4):
@@ -270,5 +291,11 @@ def test_a_returned_norm_is_not_deferred(ranks):
             return [run(*objects, *b, last_train_step=b is batches[-1]) for b in batches]
 
         oracle.assert_same(norms(passes=["defer_updates"]), norms(), tol=0)
+        mode = spmd.DataParallel("shard_update")
+        uneven = spmd.compile(parallel_mode=mode, backend="eager", passes=["defer_updates"])(
+            lambda *args, log: [step(*args)][: int(log)]
+        )
+        with pytest.raises(spmd.RankError, match="deferred"):
+            uneven(*oracle.with_sgd(momentum=0), *oracle.regression(0, 0), log=not dist.get_rank())
 
     ranks(2).run(job)

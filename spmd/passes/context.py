@@ -59,7 +59,10 @@ class Setting:
 
 @dataclass(frozen=True)
 class Context:
-    """What a pass is told, beside the graph."""
+    """What a pass is told, beside the graph.
+
+    Only `parameters`, `mesh`, `memory_budget` and `profile` are public.
+    """
 
     # A gradient bucket or a gather takes whole blocks until it holds this many bytes. By default
     # it is a share of the model: small models pay for each message, large ones for each byte held.

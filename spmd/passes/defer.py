@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, fx
 
 from spmd import deferred, ir
 from spmd._torch import tracing
+from spmd._torch.dtensor import version
 from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
@@ -34,6 +36,10 @@ class Tail:
         self.waits: list[Callable[[], Any]] = []
         self.copied: set[int] = set()
         self._inputs: list[Any] | None = None
+        self._versions: list[tuple[Tensor, int]] = []
+
+    def watch(self, parameters: Sequence[Tensor]) -> None:
+        self._versions = [(p, version(p)) for p in parameters if not p.is_inference()]
 
     def put_off(self, inputs: Sequence[Any]) -> None:
         self._inputs = [x.clone() if i in self.copied else x for i, x in enumerate(inputs)]
@@ -42,8 +48,15 @@ class Tail:
     def resume(self) -> None:
         inputs, self._inputs = self._inputs, None
         if inputs is not None:
+            is_changed = any(version(p) != seen for p, seen in self._versions)
             with torch.inference_mode(False), torch.no_grad(), tracing.no_autocast():
                 self.run(*inputs)
+            if is_changed:  # no error: the other ranks may have seen nothing, and would wait
+                warnings.warn(
+                    "A parameter was changed while its update was deferred, so that update came "
+                    "on top. Pass last_train_step=True to the call before such a change.",
+                    stacklevel=2,
+                )
 
     def flush(self) -> None:
         if self in deferred.pending:

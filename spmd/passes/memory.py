@@ -196,6 +196,12 @@ class _Allocations:
                 self.made_by[node] = [_Allocation(node.meta["holds"], "gradients", node, last=_END)]
             elif "lives_in" in node.meta or "elsewhere" in node.meta or "runtime" in node.meta:
                 self.of[node] = []
+            elif node.op.startswith("call") and "val" not in node.meta:
+                # A Python function may return its input, or something new of that size.
+                given = list({a: 0 for arg in node.all_input_nodes for a in self.of[arg]})
+                size = max((each.nbytes for each in given), default=0)
+                self.made_by[node] = [_Allocation(size, "activations", node)]
+                self.of[node] = given + self.made_by[node]
             elif node in inlined:
                 self.of[node] = list({a: 0 for arg in node.all_input_nodes for a in self.of[arg]})
             elif is_alias(node):

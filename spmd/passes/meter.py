@@ -1,20 +1,22 @@
 """Measures single ops and compiled segments, on tensors made for the purpose.
 
-So a measurement touches no state, needs no other rank, and holds one op's tensors at a time.
+So a measurement writes no state, needs no other rank, and holds one op's tensors at a time.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from spmd import ir
 from spmd._torch import tracing
 from spmd._torch.allocations import largest, recording
 from spmd._torch.nodes import OpOverload, returns_nothing
@@ -45,11 +47,14 @@ def _outline(value: Any) -> Any:
     return _number(value)
 
 
-def _make(value: Any) -> Any:
+def _make(value: Any, real: Tensor | None = None) -> Any:
+    """A value like this one. It is a view of `real`, which is then only read, if that will do."""
     if not isinstance(value, Tensor):
         return _number(value)
     sizes, strides, dtype, _ = _outline(value)
     span = 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+    if real is not None and real.dtype == dtype and real.is_contiguous() and span <= real.numel():
+        return real.detach().as_strided(sizes, strides)
     fill = 0.5 if dtype.is_floating_point else dtype is torch.bool
     flat = torch.empty(span if all(sizes) else 0, dtype=dtype, device=value.device).fill_(fill)
     return flat.as_strided(sizes, strides)
@@ -117,13 +122,6 @@ def _rise(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> tup
         return thread.submit(measure).result()
 
 
-def _call(node: fx.Node) -> Callable[[], Any]:
-    made = {arg: _make(arg.meta["val"]) for arg in node.all_input_nodes}
-    args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
-    op: Any = node.target
-    return lambda: op(*args, **kwargs)
-
-
 def _time(work: Callable[[], Any], device: torch.device) -> tuple[float, float]:
     """Seconds on the device, and until the result is there."""
     if device.type == "cpu":
@@ -147,17 +145,39 @@ class Meter:
         self.times: dict[str, tuple[float, float]] = {}
         self._extras: dict[str, tuple[int, int]] = {}
         self._rises: dict[Hashable, int] = {}
+        self.state: Mapping[str, Tensor] = {}  # by name; ops read these, and so need no copy
+        self.room: float = math.inf  # work that needs more bytes is estimated, not run
+
+    def _real(self, node: fx.Node) -> Tensor | None:
+        while is_alias(node):
+            node = node.all_input_nodes[0]
+        info = node.meta.get("input")
+        # Not buffers: batch norm's kernels write theirs without saying so.
+        is_safe = info is not None and info.role in (ir.Role.PARAMETER, ir.Role.OPTIMIZER)
+        return self.state.get(info.name) if info is not None and is_safe else None
+
+    def _has_room(self, inputs: Sequence[fx.Node], outputs: Sequence[fx.Node]) -> bool:
+        made = [node for node in inputs if self._real(node) is None]
+        return sum(map(output_bytes, [*made, *outputs])) <= self.room
+
+    def _call(self, node: fx.Node) -> Callable[[], Any]:
+        made = {arg: _make(arg.meta["val"], self._real(arg)) for arg in node.all_input_nodes}
+        args, kwargs = fx.map_arg((node.args, node.kwargs), made.__getitem__)
+        op: Any = node.target
+        return lambda: op(*args, **kwargs)
 
     def time(self, node: fx.Node) -> tuple[float, float]:
         """The node's device time and wall time, in seconds. Zeros if it cannot be run."""
         if (key := op_key(node)) is None:
             return 0.0, 0.0
         if key not in self.times:
+            if not self._has_room(node.all_input_nodes, [node]):
+                return 0.0, 0.0
             device = _device([node, *node.all_input_nodes])
             runs: list[tuple[float, float]] = []
             # An op may refuse made-up values, as a factorisation does a singular matrix.
             with contextlib.suppress(Exception), _undisturbed(device):
-                work = _call(node)
+                work = self._call(node)
                 while len(runs) < _REPEATS - (bool(runs) and runs[-1][1] > _LONG):
                     runs.append(_time(work, device))
             self.times[key] = min(runs, default=(0.0, 0.0))
@@ -168,8 +188,10 @@ class Meter:
             return 0, 0
         if key not in self._extras:
             size = output_bytes(node)
+            if not self._has_room(node.all_input_nodes, [node]):
+                return size, 0
             try:
-                rise, end = _rise(lambda: _call(node), _device([node, *node.all_input_nodes]))
+                rise, end = _rise(lambda: self._call(node), _device([node, *node.all_input_nodes]))
             except Exception:
                 rise, end = 2 * size, size
             self._extras[key] = max(rise - max(end, size), 0), max(end - size, 0)
@@ -177,7 +199,7 @@ class Meter:
 
     def can_run(self, call: UnitCall) -> bool:
         """Whether made-up inputs are safe. A compiled kernel may end the process on a bad one."""
-        if call.unit.kernel is None:
+        if call.unit.kernel is None or not self._has_room(call.sources, call.results):
             return False
         made_up = {
             node
@@ -206,7 +228,10 @@ class Meter:
         key = unit.key, repr(list(map(_outline, values))), tuple(dying)
 
         def prepare() -> Callable[[], Any]:
-            box = list(map(_make, values))
+            box = [
+                _make(node.meta["val"], None if index in unit.written else self._real(node))
+                for index, node in enumerate(call.sources)
+            ]
             strides = [each.stride() for each in box if isinstance(each, Tensor)]
             staying = [each for each, dies in zip(box, dying, strict=True) if not dies]
             return lambda: (unit.run(box, strides), staying)

@@ -23,19 +23,18 @@ aten = torch.ops.aten
 
 
 class Spill:
-    """Copies activations to the store. Their room there is kept for the next step."""
+    """Copies activations to the store. Their room there serves each of the step's programs."""
 
-    def __init__(self, store: Store, count: int) -> None:
-        self._store = store
-        self._rooms: list[Tensor | None] = [None] * count
+    def __init__(self, store: Store, number: int) -> None:
+        self._store, self._number = store, number
         self.stored: list[Tensor] = []
 
     def start(self, tensors: Sequence[Tensor]) -> None:
         self.stored = []
         for index, tensor in enumerate(tensors):
-            room = self._rooms[index]
+            room = self._store.rooms.get((self._number, index))
             if room is None or len(room) < tensor.nbytes:
-                room = self._rooms[index] = self._store.host(tensor.nbytes)
+                room = self._store.rooms[self._number, index] = self._store.host(tensor.nbytes)
             strides = torch.empty_like(tensor, device="meta").stride()
             self.stored.append(room.view(tensor.dtype).as_strided(tensor.shape, strides))
         self._wait: Wait = self._store.copy(list(self.stored), list(tensors))
@@ -109,7 +108,7 @@ def copy_offloaded(gm: fx.GraphModule, context: Context) -> None:
 
     spilled: dict[fx.Node, tuple[Spill, int]] = {}
     for index, nodes in sorted(leaving.items()):
-        spill = Spill(store, len(nodes))
+        spill = Spill(store, index)
         spilled |= {node: (spill, place) for place, node in enumerate(nodes)}
         for name, call, ahead in (("start", spill.start, 1), ("finish", spill.finish, 2)):
             with graph.inserting_before(heads[index + ahead]):

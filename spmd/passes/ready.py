@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -149,9 +150,17 @@ class GraphModuleTransformation:
         self.enable_graph_optimization = enable_graph_optimization
         self.enable_inductor = enable_inductor
         self.dump_graphs = dump_graphs
+        self._is_known = False  # to spmd.compile
 
     def __call__(self, gm: fx.GraphModule) -> fx.GraphModule:
         """The graph as it is: what was asked for happens in the passes and the back end."""
+        wanted = self.enable_graph_optimization or self.enable_inductor or self.dump_graphs
+        if wanted and not self._is_known:
+            warnings.warn(
+                "This GraphModuleTransformation's options have no effect, as spmd.compile was not "
+                "given it directly as `gm_transformation`. Put your own rewrite in `passes`.",
+                stacklevel=2,
+            )
         return gm
 
     @property
@@ -159,7 +168,7 @@ class GraphModuleTransformation:
         return [size_buckets, overlap_collectives] if self.enable_graph_optimization else []
 
     def configure(self, backend: backends.Backend) -> backends.Backend:
-        made = _Configured(backend)
+        made, self._is_known = _Configured(backend), True
         if self.enable_inductor and made.inner is backends.eager:
             made.inner = backends.resolve("inductor")
         if self.dump_graphs:

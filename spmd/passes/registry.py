@@ -101,18 +101,22 @@ def _checked(fn: Pass, name: str | None) -> Pass:
             (*ir.placeholders(gm.graph), get_output_node(gm.graph)), ends, strict=True
         ):
             node.meta = {**meta, **node.meta} if node in before else {**node.meta, **meta}
+        stale = {}
         for node, was in before.items():
             if hasattr(node.target, "overloadpacket") and was != (
                 node.target,
                 node.args,
                 node.kwargs,
             ):
-                node.meta.pop("val", None)
+                stale[node] = node.meta.pop("val", None)
         for node, error in fill_in_meta(gm):
             # An op that has no fake form raises an error of a kind of its own.
             is_plain = type(error) in (RuntimeError, TypeError, ValueError, IndexError)
             if is_plain and getattr(node.target, "namespace", "") == "aten":
                 raise ValueError(f"{node.format_node()} cannot run: {error}")
+        for node, value in stale.items():  # what reads a Python function's result stays as it was
+            if value is not None:
+                node.meta.setdefault("val", value)
         for index, (old, new) in enumerate(zip(results, _results(gm), strict=True)):
             if old and new and old != new:
                 raise ValueError(f"output {index} is now {new}, and was {old}")

@@ -51,6 +51,7 @@ class Store:
         self._folder = folder
         self._free = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._total = 0
+        self.rooms: dict[tuple[int, int], Tensor] = {}  # for activations, which outlast no call
         self._lane: Any = None  # the thread or stream that copies
         self._pace: float | None = None
 

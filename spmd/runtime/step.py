@@ -23,6 +23,7 @@ from spmd.capture.inputs import Batch
 from spmd.capture.lessons import Lessons
 from spmd.capture.trace import Call, Setting, capture
 from spmd.errors import PartitionError, SpmdError
+from spmd.ir import Role
 from spmd.ranks import channel, ensure_process_group, lost_ranks_explained
 from spmd.runtime.agreement import Facts, digest
 from spmd.runtime.batches import Batches, Position, describe, positions
@@ -157,6 +158,9 @@ class Step:
             result = program.run(values, last)
             if is_last_anywhere:  # it takes all ranks
                 deferred.flush()
+        if deferred.pending and (tail := getattr(program.executable, "tail", None)):
+            slots = program.state.slots.values()
+            tail.watch([slot.read.value for slot in slots if slot.info.role is Role.PARAMETER])
         if program.calls == 1:  # a back end may compile on first use
             entry.build.seconds["first run"] = time.perf_counter() - start
         else:
@@ -261,7 +265,7 @@ class Step:
             self._match(entry, arguments, batches)
             unsynced = control.gather(name, entry.program.state.unsynced())
         entry.program.state.adopt({index for indices in unsynced for index in indices})
-        with self.tuning.attempt(), control.together(name):
+        with control.together(name):
             if entry.program.captured.match(arguments, _sizes(batches)) is None:
                 # Sharding adds hooks, which shows in tables that the user's own hooks read.
                 self._reason = "its state was laid out"

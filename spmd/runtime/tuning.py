@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
+import math
 import os
 import re
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from pathlib import Path
@@ -47,6 +47,7 @@ _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 _ATTEMPTS = 3  # at a lower limit each time; after these, everything that saves memory is used
+_HARMLESS_BYTES = 2**28  # an op this small is measured even if it is over the budget
 _SLACK = 1.002  # on a prediction, for scalars and the allocator's rounding
 
 
@@ -107,6 +108,7 @@ class Tuning:
         self.passes, self._schedule = passes, list(schedule)
         self.budget, self.folder = budget, folder
         self._calls = -1  # before the present one
+        self._refusals = 0  # of the stage that is due
         self._settled: dict[str, int] = {}
         self._plans: weakref.WeakKeyDictionary[Program, _Plan] = weakref.WeakKeyDictionary()
         self._profiler: Profiler | None = None
@@ -123,19 +125,6 @@ class Tuning:
     @property
     def is_active(self) -> bool:
         return bool(self.passes) or self.budget is not None or self.is_due
-
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
-        """A stage gets one attempt. If that fails on any rank, the passes before it stay."""
-        was_due, before = self.is_due, (self.passes, self._settled)
-        try:
-            yield
-        except Exception:
-            self.passes, self._settled = before
-            raise
-        finally:
-            if was_due:
-                del self._schedule[0]
 
     def fits(self, program: Program, values: list[Any], pool: BufferPool) -> bool:
         """Whether the program keeps to the budget at this call's sizes, beside all else held."""
@@ -199,17 +188,30 @@ class Tuning:
                         "that is more than its graph.\n  Leave out one or the other."
                     )
                 self._check_alike(program, passes)
-            except Exception:
+            except Exception as error:
                 pool.keep_only(_tenants(others))
+                # A stage gets one attempt, or a few if the batch may be what did not fit.
+                self._refusals += self.is_due
+                is_final = not getattr(error, "_spmd_over_budget", False) or self._refusals > 2
+                if is_final:
+                    self._end_stage()
                 raise
+            finally:
+                self._profiler.meter.state = {}
             staying = staying if setting.is_compatible else []
             pool.keep_only(_tenants([program, *staying]))
         self.passes, self._settled = passes, setting.settled
+        self._end_stage()
         for each in list(self._plans):
             self._plans[each].needs.clear()
             if each is not program and each not in staying:
                 del self._plans[each]
         return staying
+
+    def _end_stage(self) -> None:
+        if self.is_due:
+            del self._schedule[0]
+            self._refusals = 0
 
     def _check_alike(self, program: Program, passes: Sequence[Pass]) -> None:
         """No rank retires a program unless all have the new one, and can run it together."""
@@ -233,6 +235,8 @@ class Tuning:
         state: list[Tensor],
     ) -> Executable:
         named = {info.name: t for info, t in zip(ir.inputs(gm.graph).values(), state, strict=False)}
+        meter = context.profiler.meter
+        meter.state, meter.room = named, max(self.budget or math.inf, _HARMLESS_BYTES)
         context.setting.movable = frozenset(name for name, t in named.items() if can_move(t))
         context.choices.offloaded = frozenset(name for name, t in named.items() if is_offloaded(t))
         context = replace(context, dump=backends.dumper(backend, gm))
@@ -305,7 +309,9 @@ def _fit(
         if needed > budget:
             is_stuck = estimate > limit or attempt == _ATTEMPTS - 1
             setting.limit = 0 if is_stuck else max(estimate - (needed - budget) - budget // 200, 0)
-    raise _over_budget(context, memory, needed)
+    error = _over_budget(context, memory, needed)
+    error._spmd_over_budget = True  # type: ignore[attr-defined]
+    raise error
 
 
 def _described(gm: fx.GraphModule, choices: Choices) -> str:

@@ -10,11 +10,12 @@ import torch.distributed as dist
 
 import spmd
 from spmd._torch.allocations import recording
+from spmd.passes import meter
 from spmd.passes.memory import KINDS, predict_memory
 from spmd.runtime.tuning import parse_budget
 from tests import oracle
 from tests.passes.graphs import calls, ops
-from tests.passes.test_optional import Net, built, latest
+from tests.passes.test_optional import Net, build, built, latest
 
 CPU = torch.device("cpu")
 ROWS = 1024
@@ -75,10 +76,45 @@ def test_a_budget_is_kept_with_no_more_recomputing_than_it_needs(ranks):
     ranks(2).run(check_budgets)
 
 
-def test_a_budget_is_kept_under_inductor():
-    peaks, predicted, _ = run("6MiB", backend="inductor", rows=(ROWS,) * 2, style="replicate")
+def test_a_budget_is_kept_under_inductor_with_the_plain_steps_losses():
+    peaks, predicted, losses = run("6MiB", backend="inductor", style="replicate")
     assert max(peaks) <= 6 * 2**20
     assert predicted == pytest.approx(peaks[-1], rel=0.03)
+    objects = build(width=32)
+    plain = [oracle.train(*objects, *oracle.regression(call, 0, ROWS)).item() for call in range(3)]
+    assert losses == pytest.approx(plain, rel=1e-9)
+
+
+def test_what_follows_a_python_function_is_still_counted():
+    def add_calls(gm, context):
+        for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.tanh.default):
+            spmd.fx.add_postprocess(gm.graph, node, lambda value: value)
+
+    peaks, predicted, _ = run("1GiB", (ROWS,) * 2, passes=[add_calls])
+    assert peaks[-1] <= predicted
+
+
+def test_measuring_makes_no_copy_of_a_weight(monkeypatch):
+    def make(value, real=None):
+        made = plain(value, real)
+        copied.append(made.nbytes * (made.data_ptr() != model.weight.data_ptr()))
+        return made
+
+    copied, plain, model = [], meter._make, torch.nn.Linear(256, 256).requires_grad_(False)
+    monkeypatch.setattr(meter, "_make", make)
+    step = spmd.compile(backend="eager", memory_budget="1MiB")(lambda model, x: model(x))
+    step(model, torch.ones(2, 256))
+    assert 0 < max(copied) < model.weight.nbytes
+
+
+def test_a_stage_outlasts_a_batch_that_does_not_fit():
+    seen, objects = [], oracle.with_sgd(momentum=0)
+    schedule = [(0, [lambda gm, context: seen.append(None)])]
+    step = spmd.compile(backend="eager", memory_budget="64KiB", schedule=schedule)(oracle.train)
+    with pytest.raises(spmd.SpmdError, match="does not fit"):
+        step(*objects, *oracle.regression(0, 0, ROWS))
+    step(*objects, *oracle.regression(0, 0))
+    assert len(seen) == 2
 
 
 def test_offloading_meets_a_budget_below_the_state(tmp_path):
@@ -129,7 +165,7 @@ def test_calls_that_only_accumulate_count_the_optimizers_state():
 
 def test_a_call_that_evaluates_counts_the_gradients_that_wait():
     def train(model, opt, x, y):
-        with torch.set_grad_enabled(len(x) == 1):
+        with torch.set_grad_enabled(bool(len(x) == 1)):
             loss = torch.nn.functional.mse_loss(model(x), y)
         if len(x) == 1:
             loss.backward()
@@ -145,7 +181,7 @@ def test_a_call_that_evaluates_counts_the_gradients_that_wait():
 
 def test_parameters_kept_in_two_dtypes_both_count(ranks):
     def train(model, opt, x, y):
-        with torch.autocast("cpu", torch.bfloat16, enabled=len(x) == 1):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bool(len(x) == 1)):
             return model.blocks(x.float().repeat(1, 32)).sum().detach()
 
     def job():

@@ -84,7 +84,7 @@ def check_each_alone(folder):
             max(calls(exe, "gather_start")) < calls(exe, "gather_finish")[1]
         ),
         "selective_gather": lambda exe, *_: gathered(exe) == 13,  # each parameter once
-        "free_activations": lambda exe, *_: gathered(exe) > 13,
+        "free_activations": lambda exe, *_: not ops(exe, aten.clone.default),  # no slice is saved
         "recompute_activations": lambda exe, *_: len(ops(exe, aten.tanh.default)) > 4,
         "offload_activations": lambda exe, *_: bool(calls(exe, "spill_start")),
         "offload_optimizer_state": lambda exe, model, opt: all(
@@ -248,7 +248,9 @@ def check_deferred(style, folder):
         backend="eager",
         passes=["defer_updates"],
     )(step)
-    ours, theirs = build(depth=2), build(depth=2)
+    # Wide enough for an all-reduce of two rounds, the second of which waits between calls.
+    with_optimizer = oracle.with_adamw if style == "shard_update" else oracle.with_sgd
+    ours, theirs = (with_optimizer(Net(width=128, depth=1)) for _ in range(2))
     for call in range(6):
         before = oracle.snapshot(theirs)
         for _, opt in (ours, theirs):
@@ -266,6 +268,10 @@ def check_deferred(style, folder):
             spmd.save(folder, {"model": ours[0], "opt": ours[1]})
         if call in (3, 5):
             oracle.assert_same(oracle.snapshot(ours), oracle.snapshot(theirs))
+    compiled(*ours, *oracle.regression(0, rank))
+    ours[0].load_state_dict(ours[0].state_dict())
+    with pytest.warns(UserWarning, match="came on top"):
+        compiled(*ours, *oracle.regression(0, rank), last_train_step=True)
 
 
 @pytest.mark.parametrize("style", ["replicate", "shard_update", "fully_shard"])

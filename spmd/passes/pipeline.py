@@ -25,6 +25,7 @@ from spmd.passes.parameters import delay_waits, prefetch, regather, share_update
 from spmd.passes.prepare import drop_aliases, restore_meta
 from spmd.passes.schedule import sink_update, write_back_early
 from spmd.passes.sharing import share_early
+from spmd.passes.sums import overlap_weight_gradients, sum_scalars_by_sends
 from spmd.passes.update import flat_update
 
 logger = logging.getLogger("spmd")
@@ -33,7 +34,7 @@ graph_logger = logging.getLogger("spmd.graphs")
 
 def preparing_passes() -> list[Pass]:
     """These leave a functional graph with plain collectives, which the user's passes then get."""
-    return [restore_meta, drop_aliases, order_gradients, *COMPUTE_PASSES]
+    return [restore_meta, drop_aliases, order_gradients, *COMPUTE_PASSES, overlap_weight_gradients]
 
 
 def lowering_passes() -> list[Pass]:
@@ -54,6 +55,7 @@ def lowering_passes() -> list[Pass]:
         share_early,
         update_offloaded,
         mark_tail,
+        sum_scalars_by_sends,
         plan_memory,
     ]
 

@@ -30,7 +30,7 @@ def check_waves():
 
     torch.manual_seed(dist.get_rank())
     exe = check(trace(step, [], randn(3, 4)), [], randn(3, 4))
-    assert len(calls(exe, "coalesced")) == 2 and not ops(exe, collectives.all_reduce)
+    assert len(calls(exe, "coalesced")) == 2 and not ops(exe, collectives.sum_by_sends)
 
 
 def test_scalars_that_depend_on_each_other_are_merged_in_waves(ranks):

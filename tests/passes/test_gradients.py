@@ -47,7 +47,7 @@ def check_returned(name):
     torch.manual_seed(dist.get_rank())
     state, b = [randn(N, N)], randn(N, N)
     exe = check(trace(step, state, b), state, b, message_bytes=1000)
-    assert not ops(exe, collectives.all_reduce)
+    assert not ops(exe, collectives.all_reduce) and not ops(exe, collectives.sum_by_sends)
 
 
 @pytest.mark.parametrize("name", GRADIENTS)

@@ -53,7 +53,7 @@ def test_two_mesh_dimensions_reduce_in_one_chain(ranks, style):
         outer, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
         gm, state, rest = language_model(style, 2, inner, outer)
         exe = check(gm, state, *rest, **SMALL)
-        assert len(ops(exe, collectives.all_reduce)) == (style != "replicate")  # the norm's
+        assert len(ops(exe, collectives.sum_by_sends)) == (style != "replicate")  # the norm's
         return exe.signature
 
     assert len(set(ranks(4).run(job))) == 1
@@ -65,7 +65,7 @@ def check_overlap():
     assert sum(start < products[-1] for start in calls(exe, "bucket_start")) >= 3
     assert len(products) == 2 + 4  # the head both ways, and each layer's input gradient
     assert not ops(exe, torch.ops.aten.embedding_dense_backward.default)
-    assert not ops(exe, collectives.all_reduce)
+    assert not ops(exe, collectives.all_reduce) and not ops(exe, collectives.sum_by_sends)
 
 
 def test_reductions_start_during_backward_and_weight_gradients_are_not_copied(ranks):
@@ -75,7 +75,7 @@ def test_reductions_start_during_backward_and_weight_gradients_are_not_copied(ra
 def test_sharded_clipping_takes_one_collective(ranks):
     def job():
         exe = run("shard_update", **SMALL)
-        assert len(ops(exe, collectives.all_reduce)) == len(calls(exe, "norm")) == 1
+        assert len(ops(exe, collectives.sum_by_sends)) == len(calls(exe, "norm")) == 1
         assert not ops(exe, collectives.all_gather) and not calls(exe, "coalesced")
 
     ranks(2).run(job)

@@ -72,10 +72,8 @@ class Sweep:
         self._runs: list[list[Tensor]] = []
         self._flats: dict[tuple[int, int, int], Tensor] = {}
 
-    def _sweep(
-        self, given: Sequence[Tensor], scalars: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Sequence[Tensor]]]:
-        """The new tensors, and what the kernel returned for each run."""
+    def _aim_at(self, given: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """Points the runs at the tensors. Gives the new ones, and all that the runs need alive."""
         new = [self.allocate(shape, dtype=dtype, device=at) for shape, dtype, at in self._new]
         tensors = [*given, *new]
         for index in self._loose:
@@ -83,8 +81,7 @@ class Sweep:
         addresses = list(map(Tensor.data_ptr, tensors))
         if addresses != self._addresses:
             self._plan(tensors, addresses)
-        run = self.kernel.run
-        return new, [run(*vectors, *scalars) for vectors in self._runs]
+        return new, tensors
 
     def _plan(self, tensors: list[Tensor], addresses: list[int]) -> None:
         """Join chains whose vectors all follow each other in memory.
@@ -132,7 +129,11 @@ class Update(Sweep):
     """Writes each chain's results into its first vectors, and returns those that are new."""
 
     def __call__(self, given: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
-        return self._sweep(given, scalars)[0]
+        new, _alive = self._aim_at(given)
+        run = self.kernel.run
+        for vectors in self._runs:
+            run(*vectors, *scalars)
+        return new
 
 
 class Norm(Sweep):
@@ -149,10 +150,12 @@ class Norm(Sweep):
         self._order, self._dtype, self._device = order, like.dtype, like.device
 
     def __call__(self, given: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
-        norms = [result[0] for result in self._sweep(given, scalars)[1]]
-        if not norms:
-            return [torch.zeros((), dtype=self._dtype, device=self._device)]
-        return [torch.linalg.vector_norm(torch.stack(norms), self._order)]
+        _alive = self._aim_at(given)
+        # A small tensor kept for each run would pin its freed temporaries, and grow the heap.
+        norms = torch.zeros(max(len(self._runs), 1), dtype=self._dtype, device=self._device)
+        for index, vectors in enumerate(self._runs):
+            norms[index] = self.kernel.run(*vectors, *scalars)[0]
+        return [torch.linalg.vector_norm(norms, self._order)]
 
 
 def sweep_arguments(chains: Sequence[Chain]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -76,6 +76,7 @@ class Exchange:
         self.by_sends = self.size > 1 and prefers_sends(group, self.device)
         self.index = 0  # in its program, which keeps its messages apart from others in flight
         self.then: Sequence[str] = ()  # groups over which the result is summed as well
+        self.unleased_bytes = 0  # of scratch that it allocates when it starts
         self._message = message_bytes // self.dtype.itemsize
         self._piece = PIECE_BYTES // self.dtype.itemsize
         self._stages: Iterator[None] = iter(())
@@ -176,6 +177,7 @@ class AllReduce(Exchange):
         scratch = self._scratch_for([self._part], len(self.peers) if self.by_sends else 0)
         self._room = scratch.numel
         self.scratch = scratch if lease_scratch else self._lease(0)
+        self.unleased_bytes = scratch.nbytes - self.scratch.nbytes
 
     def prepare(self) -> None:
         self.slots = self._carve_wholes(self.terms)

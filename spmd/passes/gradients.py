@@ -112,8 +112,8 @@ def order_gradients(gm: fx.GraphModule, context: Context) -> None:
 
 def _group(gradients: list[_Gradient], context: Context, sharded_model: bool) -> list[_Bucket]:
     total = sum(nbytes(gradient.source) for gradient in gradients)
-    # Each bucket makes the ranks wait for each other. Only a sharded model pays that for memory.
-    least = 2**20 if sharded_model else 8 * 2**20
+    # Each bucket makes the ranks wait for each other, which is worth it only where memory is short.
+    least = 2**20 if sharded_model or context.memory_budget is not None else 8 * 2**20
     enough = context.bucket_bytes or min(max(total // 16, least), 16 * 2**20)
 
     def ready(gradient: _Gradient) -> int:
@@ -271,6 +271,7 @@ def bucket_gradients(gm: fx.GraphModule, context: Context) -> None:
             call(place, "fill", Fill(exchange, terms), args, leases=[exchange.terms])
         start, _ = call(max(fills), "start", exchange.start, leases=held + kept, exchange=exchange)
         start.meta["origins"] = [each.terms[-1].node.meta.get("origin") for each in bucket.members]
+        start.meta["workspace"] = exchange.unleased_bytes
         started.append((start, bucket, exchange, held, kept))
 
     started.sort(key=lambda each: each[0])

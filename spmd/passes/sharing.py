@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import operator
+
 from torch import fx
 
+from spmd._torch.inductor import is_aten
 from spmd.passes.context import Context
-from spmd.passes.effects import Effects, is_collective
+from spmd.passes.effects import Effects
 from spmd.passes.exchanges import ShareRows
 
 
@@ -52,4 +55,4 @@ def share_early(gm: fx.GraphModule, context: Context) -> None:
 def _may_communicate(node: fx.Node) -> bool:
     if node.op == "call_module":
         return "rows" not in node.meta
-    return is_collective(node)
+    return not is_aten(node.target) and node.target is not operator.getitem

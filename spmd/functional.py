@@ -170,13 +170,26 @@ class _Trace(TorchFunctionMode):
         with mode:
             fakes = [each.detach() for each in fakes]
         traced = make_fx(functional, table, tracing_mode="fake", _allow_non_fake_inputs=True)
+        gm = traced(*fakes)
+        # A leaf's node would read its own state before the write at the graph's end.
+        changed = {id(real[i]) for i in written}
+        if (
+            stale := {n for n, leaf in enumerate(self._leaves) if self._holds(leaf, changed)}
+            - self._opened
+        ):
+            self._opened |= stale
+            self._is_recording = False
+            return self.graph(table)
+        paths = [path for path, _ in self._state.values()]
         return _Assembly(self._root, self._leaves).graph(
-            traced(*fakes),
-            [path for path, _ in self._state.values()],
-            self._given,
-            self._result,
-            written,
+            gm, paths, self._given, self._result, written
         )
+
+    def _holds(self, leaf: _Leaf, tensors: set[int]) -> bool:
+        if not isinstance(leaf.target, str):
+            return False
+        module = self._root.get_submodule(leaf.target)
+        return not tensors.isdisjoint(map(id, (*module.parameters(), *module.buffers())))
 
     def _run(self, tensors: list[Tensor]) -> list[Tensor]:
         self._calls = 0
@@ -190,21 +203,16 @@ class _Trace(TorchFunctionMode):
             with self:
                 self._result = self._root(*args, **kwargs)
                 for (path, _), old in zip(self._state.values(), tensors, strict=False):
-                    self._keep_assignment(path, old)
+                    self._check_kept(path, old)
         return _tensors(self._result)
 
-    def _keep_assignment(self, path: str, old: Tensor) -> None:
-        """Makes `self.count = self.count + 1` a write, which a graph can repeat."""
+    def _check_kept(self, path: str, tensor: Tensor) -> None:
         owner, _, name = path.rpartition(".")
-        new = getattr(self._root.get_submodule(owner), name, None)
-        if new is old:
-            return
-        if not isinstance(new, Tensor) or (new.shape, new.dtype) != (old.shape, old.dtype):
+        if getattr(self._root.get_submodule(owner), name, None) is not tensor:
             raise TraceError(
-                f"{type(self._root).__name__} replaces {path} with a value of another shape or "
-                "type, which a graph cannot do.\n  Return the value instead."
+                f"{type(self._root).__name__} puts another tensor in the place of {path}, which a "
+                "graph cannot do.\n  Change it in place, with copy_ or +=."
             )
-        old.copy_(new.detach())
 
     @contextlib.contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -409,6 +417,12 @@ class _Assembly:
                 )
         count = len(values) - len(targets)
         for target, value in zip(targets, values[count:], strict=True):
+            if target.op == "get_attr" and isinstance(
+                operator.attrgetter(target.target)(self._root), nn.Parameter
+            ):  # type: ignore[arg-type]
+                target, value = (
+                    graph.call_function(aten.detach.default, (x,)) for x in (target, value)
+                )
             graph.call_function(aten.copy_.default, (target, value))
         outputs = iter(values)
         flat = [next(outputs) if isinstance(leaf, Tensor) else leaf for leaf in leaves]

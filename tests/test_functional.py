@@ -125,12 +125,23 @@ def test_changes_to_inputs_and_buffers_are_written_back_last():
     assert [op._schema.is_mutable for op in ops(graph)] == [False] * 3 + [True] * 2
 
 
-def test_a_buffer_that_is_assigned_is_written_too():
+def test_a_buffer_that_is_replaced_is_refused():
     def counts(self, x):
         self.seen = self.seen + 1
         return x * self.seen
 
-    traced(Module(counts, seen=nn.Buffer(torch.ones(()))), torch.randn(3))
+    with pytest.raises(spmd.TraceError, match="another tensor in the place of seen"):
+        traced(Module(counts, seen=nn.Buffer(torch.ones(()))), torch.randn(3))
+
+
+@pytest.mark.parametrize("weight_of", [lambda layer: layer.weight, lambda layer: layer.weight.data])
+def test_a_leaf_sees_a_write_to_its_weight(weight_of):
+    def forward(self, x):
+        with torch.no_grad():
+            weight_of(self.linear).clamp_(-0.01, 0.01)
+        return self.linear(x)
+
+    traced(Module(forward, linear=nn.Linear(4, 4)), torch.randn(3, 4))
 
 
 def test_autocast_inside_the_module_reaches_its_leaves():

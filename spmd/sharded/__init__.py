@@ -1,8 +1,9 @@
 """The user's tensors and modules while their state is sharded."""
 
-from spmd._torch.dtensor import local, wrap
+from spmd._torch.dtensor import local
 from spmd.sharded.adoption import adopt, needs_sync
 from spmd.sharded.layout import local_piece, whole
+from spmd.sharded.strided import wrap
 from spmd.sharded.successors import current, follow_successors
 
 __all__ = [

@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Shard
 
-from spmd._torch.dtensor import StridedShard, local, wrap
+from spmd._torch.dtensor import StridedShard, local
 from spmd.ranks import lost_ranks_explained
+from spmd.sharded.strided import wrap
 
 Box = tuple[slice, ...]
 

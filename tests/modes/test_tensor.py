@@ -1,12 +1,15 @@
 """TensorParallel on real ranks. What the search finds is tested in tests/partition/tensor."""
 
+import copy
 import gc
 import itertools
 import re
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -16,7 +19,7 @@ from benchmarks import tensor_table, zoo
 from benchmarks.tensor_table import NanoGPT
 from spmd._torch.allocations import recording
 from spmd.sharded import local, whole
-from tests.oracle import assert_same, check, randn, snapshot, with_adamw, with_sgd
+from tests.oracle import assert_same, check, joined, randn, snapshot, with_adamw, with_sgd
 
 
 def nano(**options):
@@ -187,6 +190,39 @@ def test_checkpoints_go_both_ways_with_fused_weights_in_order(ranks, tmp_path):
     ranks(2).run(job)
 
 
+def test_fused_weights_work_with_torchs_own_ways_to_save(ranks, tmp_path):
+    def job():
+        (model, opt), plain = with_adamw(nano()), nano()
+        compiled(spmd.TensorParallel())(model, opt, *tokens(0))
+        trained = snapshot(model)
+        dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path / "split")
+        dcp.load({"model": plain.state_dict()}, checkpoint_id=tmp_path / "split")
+        assert_same(snapshot(plain), trained, 0)
+        dcp.save({"model": nano().state_dict()}, checkpoint_id=tmp_path / "whole")
+        dcp.load({"model": model.state_dict()}, checkpoint_id=tmp_path / "whole")
+        assert_same(snapshot(copy.deepcopy(model)), snapshot(nano()), 0)
+        torch.save(model.state_dict(), path := tmp_path / f"{dist.get_rank()}.pt")
+        assert_same(snapshot(torch.load(path)), snapshot(nano().state_dict()), 0)
+
+    ranks(2).run(job)
+
+
+def test_a_hybrid_loads_pretrained_fused_weights_and_saves_them_for_one_device(ranks, tmp_path):
+    safetensors.torch.save_model(nano(), tmp_path / "model.safetensors")
+
+    def job():
+        mode = tensor_table.LAYOUTS["default_sequence"]()
+        with torch.device("meta"):
+            model = spmd.load_pretrained(nano(), tmp_path)
+        compiled(mode)(*with_sgd(model, momentum=0), *tokens(mode.data_rank))
+        spmd.save(tmp_path / "saved", {"model": model})
+        spmd.load(tmp_path / "saved", {"model": (loaded := nano())})
+        zoo.train_step(*with_sgd(plain := nano()), *joined([tokens(0), tokens(1)]))
+        assert_same(snapshot(loaded), snapshot(plain))
+
+    ranks(4).run(job)
+
+
 def test_a_memory_budget_is_kept_and_changes_no_result(ranks):
     def run(budget):
         gc.collect()
@@ -278,3 +314,25 @@ def test_a_sum_by_sends_gives_every_rank_the_same_bits(ranks, size):
             assert all(torch.equal(each, total) for each in on_all_ranks(total))
 
     ranks(size).run(job)
+
+
+def check_overlap():
+    graphs = []
+
+    def backend(gm, inputs):
+        graphs.append(gm.graph)
+        return gm.forward
+
+    compiled(spmd.TensorParallel(), backend=backend)(*with_sgd(nano(), momentum=0), *tokens(0))
+    sums = graphs[0].find_nodes(op="call_function", target=spmd.collectives.all_reduce, sort=True)
+    products = graphs[0].find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    hidden = [
+        sum(node < product < next(iter(node.users)) for product in products)
+        for node in sums
+        if node.meta["origin"].phase == "backward"
+    ]
+    assert hidden == [1, 2, 2]  # the head, the MLP and the attention
+
+
+def test_weight_gradients_are_made_while_the_input_gradient_is_summed(ranks):
+    ranks(2).run(check_overlap)

@@ -118,6 +118,17 @@ def _grouped_product(call: Call) -> Rule | None:
     return rule(formulas[left.ndim, right.ndim], linear_in=(0, 1), multiple=multiple)(call)
 
 
+def _if_it_fits(formula: str, **options: object) -> Builder:
+    """For another library's op, whose signature a release may change."""
+    ranks = [len(term) for term in formula.replace("->", ",").split(",")]
+
+    def build(call: Call) -> Rule | None:
+        fits = list(map(len, (*call.input_shapes, *call.output_shapes))) == ranks
+        return rule(formula, **options)(call) if fits else None
+
+    return build
+
+
 def _spatial_rules() -> dict[str, Builder]:
     rules = {}
     for n in (1, 2, 3):
@@ -182,6 +193,8 @@ RULES: dict[str, Builder] = {
 LIBRARY_RULES: dict[str, Builder] = {
     "spmd::shared_bernoulli": rule("...,->..."),
     # transformers calls these in place of `_grouped_mm` where that has no kernel.
-    "transformers::grouped_mm_fallback": rule("_k,_kn,_->_n", linear_in=(0, 1)),
-    "transformers::grouped_mm_fallback_backward": rule("_k,_kn,_,_n->_k,_kn", linear_in=(3,)),
+    "transformers::grouped_mm_fallback": _if_it_fits("_k,_kn,_->_n", linear_in=(0, 1)),
+    "transformers::grouped_mm_fallback_backward": _if_it_fits(
+        "_k,_kn,_,_n->_k,_kn", linear_in=(3,)
+    ),
 }

@@ -29,7 +29,9 @@ def planned_dims(weights: Weights, plan: Mapping[str, Cut]) -> dict[fx.Node, int
                     found[node] = None
                 elif (dim := _dim_for(weights, node, cut, path)) is not None:
                     found[node] = dim
-        if not found:
+        # Another step of the mode's may be the one that uses them.
+        unplaced = (node for path in paths for node in held[path] if "placements" not in node.meta)
+        if not found and any(is_forward(user) for node in unplaced for user in node.users):
             raise PartitionError(
                 f"`plan` makes {pattern!r} {cut}, but {paths[0]} has no matrix that the step uses "
                 "in a product which can be split that way.\n"

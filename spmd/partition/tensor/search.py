@@ -194,7 +194,9 @@ class _Search:
             return None
         what = "the whole model" if is_idle else "some weights"
         lines = [f"{_listed(each)}: {reason}" for reason, each in names.items()]
-        lines = lines or ["The step has no matrix product that is wide enough to share out."]
+        lines = lines or [
+            "The search found no parameter that enters a product as it is, and is large enough."
+        ]
         details = "\n".join(lines).replace("\n", "\n  ")
         return f"TensorParallel keeps {what} replicated on its {self._count} ranks.\n  {details}"
 

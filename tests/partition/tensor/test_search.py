@@ -296,6 +296,12 @@ def test_a_plan_for_one_layer_leaves_the_other_pairs_alone():
     assert program.sent()["forward", "all_reduce"] <= megatron(2)["forward", "all_reduce"] + 1
 
 
+def test_a_plan_may_name_a_layer_that_this_step_does_not_use():
+    model = Interleaved(nn.Linear(6, 16), nn.Linear(8, 6), nn.Linear(6, 6))
+    program = regression(model, 3, 6).split([2], [tensor(plan={"2": "colwise"})])
+    assert program.placement("0.weight") == Shard(0)
+
+
 def test_a_plan_is_followed_even_where_it_is_slower():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,0 +1,297 @@
+"""Sets plans beside real runs: `python -m benchmarks.planning COMMAND`. It starts its own ranks.
+
+match  collectives, state and peak memory, for each layout
+time   step times, and AutoParallel's choice under a loose budget and a tight one
+depth  a deep model planned from a few blocks, against the same one compiled whole
+forms  Llama 3's state and communication, against the closed forms
+scale  the time and memory of `spmd plan` on Llama 3
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.optim import AdamW
+
+import spmd
+from benchmarks import memory
+from benchmarks.race import over_ranks
+from benchmarks.workloads import train_step
+from spmd import sharded
+from spmd._torch.allocations import recording
+from spmd.planning.layouts import Layout
+
+MIB = 2**20
+# Hidden size, feed-forward size, layers and heads, then the published count of parameters.
+LLAMA_3 = {
+    "8B": (4096, 14336, 32, 32, 8_030_261_248),
+    "70B": (8192, 28672, 80, 64, 70_553_706_496),
+    "405B": (16384, 53248, 126, 128, 405_853_388_800),
+}
+LAYOUTS = {
+    2: {
+        "replicate": Layout(2, 1, "replicate"),
+        "shard_update": Layout(1, 2, "shard_update"),
+        "fully_shard": Layout(1, 2, "fully_shard"),
+        "tensor": Layout(1, 1, "replicate", tensor=2),
+        "pipeline": Layout(1, 1, "replicate", stages=2, microbatches=4),
+    },
+    4: {
+        "fully_shard": Layout(1, 4, "fully_shard"),
+        "2 x fully_shard": Layout(2, 2, "fully_shard"),
+        "fully_shard x tensor": Layout(1, 2, "fully_shard", tensor=2, sequence_parallel=True),
+        "shard_update x pipeline": Layout(1, 2, "shard_update", stages=2, microbatches=2),
+        "pipeline x tensor": Layout(1, 1, "replicate", stages=2, microbatches=4, tensor=2),
+    },
+}
+
+
+def llama_3(name: str, **changes: Any) -> transformers.LlamaConfig:
+    hidden, inner, layers, heads, _ = LLAMA_3[name]
+    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
+    sizes |= {"num_attention_heads": heads, "num_key_value_heads": 8, "vocab_size": 128256}
+    return transformers.LlamaConfig(**sizes | changes, use_cache=False)
+
+
+def job(args: argparse.Namespace, rows: int, seed: int, device: str = "cpu") -> tuple[Any, ...]:
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(
+        **sizes, vocab_size=4096, num_hidden_layers=args.layers, use_cache=False
+    )
+    ids = torch.randint(4096, (rows, args.seq), generator=torch.Generator().manual_seed(seed))
+    with torch.device(device):
+        model = transformers.LlamaForCausalLM(config)
+    return model, AdamW(model.parameters(), 1e-4), {"input_ids": ids, "labels": ids.clone()}
+
+
+def say(*cells: Any) -> None:
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def planned(layout: Layout, args: argparse.Namespace) -> Any:
+    """Every rank plans, so that ops are timed on cores as busy as they will be."""
+    step = spmd.compile(parallel_mode=layout.mode(), backend=args.backend)(train_step)
+    values = job(args, args.rows * layout.group, 0, "meta")
+    return spmd.plan(step, values, world_size=dist.get_world_size()).to_json()
+
+
+def written_bytes() -> int:
+    """What this process has written, to sockets among the rest."""
+    return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
+def state_bytes(model: torch.nn.Module, opt: torch.optim.Optimizer) -> int:
+    held = [*model.parameters(), *(t for state in opt.state.values() for t in state.values())]
+    tensors = map(sharded.local, [*held, *model.buffers()])
+    return sum(tensor.nbytes for tensor in tensors if not tensor.is_meta)
+
+
+def match(args: argparse.Namespace) -> None:
+    say(
+        "Layout",
+        "Collectives",
+        "Equal",
+        "Sent, planned / counted",
+        "State equal",
+        "Peak MiB",
+        "Real",
+    )
+    for name, layout in LAYOUTS[args.ranks].items():
+        if args.only and name not in args.only:
+            continue
+        plan, mode = planned(layout, args), layout.mode()
+        step = spmd.compile(parallel_mode=mode, backend=args.backend)(train_step)
+        memory.settled()
+        with recording(torch.device("cpu")):
+            values = job(args, args.rows * layout.group, mode.data_rank)
+            step(*values)
+            step(*values)
+            memory.settled()
+        before = written_bytes()
+        with recording(torch.device("cpu")) as changes:
+            step(*values)
+        is_shown = dist.get_rank() == plan["stage"] * layout.tensor
+        own = written_bytes() - before, state_bytes(*values[:2])
+        sent, state = over_ranks([each * is_shown for each in own])
+        is_equal = spmd.explain(step).to_json()["collectives"] == plan["collectives"]
+        # What gloo's threads free goes unseen, so what stays between calls is counted as it goes.
+        with recording(torch.device("cpu")) as freed:
+            del step, values
+            memory.settled()
+        (peak,) = over_ranks([max(itertools.accumulate(changes, initial=-sum(freed)))])
+        share = sum(each["sent_bytes"] for each in plan["collectives"]) / sent
+        sizes = f"{plan['peak_bytes'] / MIB:.1f}", f"{peak / MIB:.1f}"
+        is_same = state == plan["state_bytes"]
+        say(name, len(plan["collectives"]), is_equal, f"{share:.3f}", is_same, *sizes)
+
+
+def race(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    order, runs = random.Random(0), {name: list[float]() for name in calls}
+    for _ in range(rounds):
+        for name in order.sample(list(calls), len(calls)):
+            dist.barrier()
+            start = time.perf_counter()
+            calls[name]()
+            runs[name].append(time.perf_counter() - start)
+    return {name: statistics.median(over_ranks(each)) for name, each in runs.items()}
+
+
+def timed(args: argparse.Namespace) -> None:
+    calls, plans, notes = {}, {}, {}
+
+    def enter(name: str, mode: Any, rows: int, budget: int | None = None) -> None:
+        step = spmd.compile(parallel_mode=mode, backend=args.backend, memory_budget=budget)
+        step, values = step(train_step), job(args, rows, mode.data_rank)
+        for _ in range(3):
+            step(*values)
+        calls[name] = lambda: step(*values)
+        notes[name] = getattr(mode, "choice", ""), spmd.explain(step).to_json()["peak_bytes"]
+
+    for name, layout in LAYOUTS[2].items():
+        plans[name] = planned(layout, args)
+        enter(name, layout.mode(), args.rows * layout.group)
+    tight = int(args.tight * plans["replicate"]["peak_bytes"])
+    (tight,) = map(int, over_ranks([tight]))
+    for name in ("shard_update", "fully_shard"):
+        layout = LAYOUTS[2][name]
+        try:
+            enter(f"{name}, within the tight budget", layout.mode(), args.rows, tight)
+        except spmd.SpmdError:
+            say(name, "cannot keep the tight budget")
+    enter("auto, loose", spmd.AutoParallel(), args.rows)
+    enter("auto, tight", spmd.AutoParallel(tight), args.rows)
+    seconds = race(calls, args.rounds)
+    say("Layout", "Measured ms", "Planned ms", "Ratio", "Peak MiB", "Choice")
+    for name, each in seconds.items():
+        plan = plans[name]["step_seconds"] if name in plans else float("nan")
+        figures = f"{each * 1e3:.0f}", f"{plan * 1e3:.0f}", f"{plan / each:.2f}"
+        say(name, *figures, f"{notes[name][1] / MIB:.0f}", notes[name][0])
+    for name, limit in (("auto, loose", float("inf")), ("auto, tight", tight)):
+        rivals = [s for n, s in seconds.items() if "auto" not in n and notes[n][1] <= limit]
+        say(name, f"{limit / MIB:.0f} MiB", f"{seconds[name] / min(rivals):.3f} of the fastest")
+
+
+def depth(args: argparse.Namespace) -> None:
+    say("Layout", "Collectives", "Whole", "Volume equal", "State equal", "Peak ratio", "Time ratio")
+    with torch.device("meta"):
+        config = llama_3("8B", num_hidden_layers=args.layers)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    for name, layout in {
+        "fully_shard": Layout(1, 64, "fully_shard"),
+        "replicate": Layout(64, 1, "replicate"),
+        "shard_update x tensor": Layout(1, 8, "shard_update", tensor=8, sequence_parallel=True),
+        "shard_update x pipeline": Layout(1, 16, "shard_update", stages=4, microbatches=4),
+    }.items():
+        if args.only and name not in args.only:
+            continue
+        ids = torch.empty(layout.group, 4096, dtype=torch.long, device="meta")
+        values = model, AdamW(model.parameters()), {"input_ids": ids, "labels": ids.clone()}
+        step = spmd.compile(parallel_mode=layout.mode())(train_step)
+        few, whole = both = [
+            spmd.plan(step, values, world_size=64, hardware="h100", exact=exact).to_json()
+            for exact in (False, True)
+        ]
+        volumes = [Counter[Any]() for _ in both]
+        for volume, plan in zip(volumes, both, strict=True):
+            for each in plan["collectives"]:
+                volume[each["kind"], each["group"]] += each["bytes"] * (each["bytes"] > 64)
+        states = [[stage["state_bytes"] for stage in plan["stages"]] for plan in both]
+        counts = [len(plan["collectives"]) for plan in both]
+        ratios = [f"{few[key] / whole[key]:.3f}" for key in ("peak_bytes", "step_seconds")]
+        say(name, *counts, volumes[0] == volumes[1], states[0] == states[1], *ratios)
+
+
+def forms(args: argparse.Namespace) -> None:
+    """ZeRO-3 gathers the weights twice and scatters once. Megatron sums four times in a block."""
+    say("Model", "Layout", "Seconds", "Parameters as published", "State ratio", "Volume ratio")
+    for name, ranks in (("8B", 64), ("70B", 1024), ("405B", 1024)):
+        hidden, _, layers, _, count = LLAMA_3[name]
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                llama_3(name), dtype=torch.bfloat16
+            )
+            ids = torch.empty(1, 8192, dtype=torch.long)
+        values = model, AdamW(model.parameters()), {"input_ids": ids, "labels": ids.clone()}
+        for mode, size, volume in (
+            (spmd.DataParallel("fully_shard"), ranks, 3 * 2 * count),
+            (spmd.TensorParallel(), 8, 4 * layers * 2 * 8192 * hidden),
+        ):
+            step, start = spmd.compile(parallel_mode=mode)(train_step), time.perf_counter()
+            plan = spmd.plan(step, values, world_size=size, hardware="h100").to_json()
+            shares = [
+                plan["state_bytes"] / (3 * 2 * count / size),  # with AdamW's two moments
+                sum(each["bytes"] for each in plan["collectives"]) / volume,
+            ]
+            facts = f"{time.perf_counter() - start:.1f}", plan["parameter_count"] == count
+            say(name, f"{mode} on {size}", *facts, *(f"{each:.4f}" for each in shares))
+
+
+def scale(args: argparse.Namespace) -> None:
+    say("Model", "Ranks", "Tokens", "Seconds", "GB", "Layouts", "Parameters as published", "First")
+    cases = [("8B", 64, 8192), ("8B", 4096, 8192), ("70B", 1024, 8192), ("405B", 1024, 4096)]
+    for name, ranks, length in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            llama_3(name).save_pretrained(folder)
+            options = f"--world-size {ranks} --hardware h100 --batch 1 --seq {length} --json"
+            command = [sys.executable, "-m", "spmd", "plan", folder, *options.split()]
+            start = time.perf_counter()
+            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+                plan = json.load(process.stdout)  # type: ignore[arg-type]
+                usage = os.wait4(process.pid, 0)[2]
+        costs = f"{time.perf_counter() - start:.1f}", f"{usage.ru_maxrss * 1024 / 1e9:.2f}"
+        is_published = plan["parameter_count"] == LLAMA_3[name][-1]
+        first = plan["layouts"][0]
+        about = f"{plan['mode']}: {plan['step_seconds']:.2f} s, {plan['peak_bytes'] / 1e9:.1f} GB"
+        about += f" (estimated {first['step_seconds']:.2f} s, {first['peak_bytes'] / 1e9:.1f} GB)"
+        say(name, ranks, length, *costs, len(plan["layouts"]), is_published, about)
+
+
+def _rank(rank: int, args: argparse.Namespace, store: str) -> None:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{store}", world_size=args.ranks, rank=rank)
+    (match if args.command == "match" else timed)(args)
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    alone = {"depth": depth, "forms": forms, "scale": scale}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("command", choices=["match", "time", *alone])
+    parser.add_argument("--ranks", type=int, choices=list(LAYOUTS), default=2)
+    parser.add_argument("--backend", default="eager")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--rows", type=int, default=2)
+    parser.add_argument("--seq", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--tight", type=float, default=0.65, help="of what replicas need")
+    parser.add_argument("--only", nargs="*")
+    args = parser.parse_args()
+    args.layers = args.layers or (10 if args.command == "depth" else 2)
+    if args.command in alone:
+        alone[args.command](args)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_rank, (args, f"{folder}/store"), args.ranks)
+
+
+if __name__ == "__main__":
+    main()

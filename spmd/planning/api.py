@@ -1,0 +1,181 @@
+"""`spmd.explain` and `spmd.plan`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+import os
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from spmd import api
+from spmd._torch.fake_groups import fake_world
+from spmd.errors import SpmdError
+from spmd.modes.base import PlacingMode
+from spmd.planning import hardware as hardwares
+from spmd.planning.auto import AutoStep
+from spmd.planning.measure import this_machine
+from spmd.planning.planner import Planner
+from spmd.planning.programs import sketch_program
+from spmd.planning.rehearsal import Rehearsal, costs_for, undisturbed
+from spmd.planning.search import Search
+from spmd.report import Report
+from spmd.report.facts import facts
+from spmd.runtime.step import Step
+
+MOST_RANKS = 2**17
+
+
+def _step_of(train_step: Any) -> Step | None:
+    step = getattr(train_step, "_spmd_step", None)
+    return step if isinstance(step, Step) else None
+
+
+def _name(step: Step) -> str:
+    return getattr(step.fn, "__name__", type(step.fn).__name__)
+
+
+def explain(
+    train_step: Callable[..., Any], *, hardware: str | os.PathLike[str] | None = None
+) -> Report:
+    """What the compiler made of a step's latest call. Any one rank may ask, on its own.
+
+    Args:
+        train_step: A function that `spmd.compile` returned, and that has been called.
+        hardware: What to predict the timeline for, as in `spmd.plan`.
+    """
+    step, described = _step_of(train_step), hardwares.resolve(hardware)
+    if step is None:
+        raise TypeError(f"`train_step` must be decorated with spmd.compile, not {train_step!r}.")
+    if step.latest is None:
+        raise SpmdError(
+            f"{_name(step)} has not been called yet, so there is nothing to explain.\n"
+            "  Call it first, or use spmd.plan."
+        )
+    (program, build), mode = step.latest, step.options.mode
+    with undisturbed():
+        ranks = mode.mesh.size() if mode.mesh else 1
+        costs = costs_for(step, described or this_machine(mode.device, ranks))
+        sketch = sketch_program(program, mode, costs)
+        if program.captured.runs_once:
+            sketch.notes.append("This call created state. Later calls run another program.")
+        found = facts(
+            sketch,
+            costs,
+            step.builds,
+            step=_name(step),
+            mode=repr(mode),
+            limit=step.tuning.budget,
+            measured=statistics.median(build.runs) if build.runs else None,
+        )
+    return Report(found)
+
+
+def plan(
+    train_step: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    world_size: int,
+    hardware: str | os.PathLike[str] | None = None,
+    exact: bool = False,
+) -> Report:
+    """What the compiler would make of a step on `world_size` ranks. The step does not run.
+
+    Args:
+        train_step: A function that `spmd.compile` returned, or a plain one for the default mode.
+        args: What one rank would pass. Tensors and models may be on the meta device.
+        kwargs: Likewise.
+        world_size: The number of ranks.
+        hardware: "a100", "h100" or the path of a TOML file. By default this machine is measured.
+        exact: Compile every block of a deep model, where a few would stand for all.
+    """
+    with rehearsed(train_step, args, kwargs, world_size, hardware, exact) as planner:
+        rehearsal = planner.rehearsal
+        step = rehearsal.step
+        if isinstance(step, AutoStep):
+            limit = step.limit or rehearsal.costs.hardware.memory
+            return searched(planner, world_size, rehearsal.rows * world_size, limit, 3)
+        mode, budget = step.options.mode, step.tuning.budget
+        if not isinstance(mode, PlacingMode):
+            raise TypeError(
+                f"spmd.plan takes a step with one of spmd's own modes, not {type(mode).__name__}, "
+                "whose mesh it cannot replace."
+            )
+        sketch = planner.sketch(mode, world_size, rehearsal.rows, budget)
+        limit = budget or rehearsal.costs.hardware.memory
+        about = {"step": _name(step), "mode": repr(mode)}
+        return Report(facts(sketch, rehearsal.costs, [rehearsal.build], limit=limit, **about))  # type: ignore[arg-type]
+
+
+def searched(planner: Planner, ranks: int, rows: int, limit: int, most: int) -> Report:
+    """The report of the best layout, with all that fit under `"layouts"`."""
+    rehearsal, search = planner.rehearsal, Search(planner, ranks, rows, limit)
+    checked = search.check(most)
+    if not checked:
+        raise search.nothing_fits()
+    best = checked[0]
+    found = facts(
+        best.sketch,
+        rehearsal.costs,
+        [rehearsal.build],
+        step=_name(rehearsal.step),
+        mode=repr(best.estimate.layout.mode()),
+        limit=limit,
+    )
+    found["predicted"].append("layouts")
+    found["layouts"] = [
+        {
+            **dataclasses.asdict(each.layout),
+            "rows": -(-rows // each.layout.data),
+            "recomputes": each.recomputes,
+            "step_seconds": float(each.seconds),
+            "peak_bytes": each.peak_bytes,
+            "python": each.layout.code(search.budget_for(each)),
+        }
+        for each in search.fitting
+    ]
+    return Report(found)
+
+
+@contextlib.contextmanager
+def rehearsed(
+    train_step: Any, args: Any, kwargs: Any, world_size: Any, hardware: Any, exact: Any = False
+) -> Iterator[Planner]:
+    """Checks `plan`'s arguments, and stands in for the job."""
+    if not isinstance(args, tuple | list):
+        raise TypeError(
+            f"`args` must be a tuple of the step's arguments, not {type(args).__name__}."
+        )
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"`kwargs` must be a dict, not {type(kwargs).__name__}.")
+    if type(world_size) is not int:
+        raise TypeError(f"`world_size` must be a number of ranks, not {world_size!r}.")
+    if not 1 <= world_size <= MOST_RANKS:
+        raise ValueError(f"`world_size` must be from 1 to {MOST_RANKS}, not {world_size}.")
+    if type(exact) is not bool:
+        raise TypeError(f"`exact` must be True or False, not {exact!r}.")
+    described = hardwares.resolve(hardware)
+    if not callable(train_step):
+        raise TypeError(f"`train_step` must be the step's function, not {train_step!r}.")
+    step = _step_of(train_step)
+    if step is not None and inspect.ismethod(train_step):
+        args = (train_step.__self__, *args)
+    step = step or _step_of(api.compile(train_step))
+    assert step is not None
+    kwargs = {key: value for key, value in (kwargs or {}).items() if key != "last_train_step"}
+    try:
+        inspect.signature(step.fn).bind(*args, **kwargs)
+    except TypeError as error:
+        raise TypeError(f"`args` and `kwargs` do not fit {_name(step)}: {error}.") from None
+    arguments = step.named(tuple(args)) | kwargs
+    with undisturbed(), fake_world(world_size):
+        rehearsal = Rehearsal(step, arguments, len(args))
+        devices = (batch.tensor.device for batch in rehearsal.batches if not batch.tensor.is_meta)
+        rehearsal.device = next(devices, torch.device("cpu"))
+        rehearsal.costs = costs_for(step, described or this_machine(rehearsal.device, world_size))
+        yield Planner(rehearsal, exact)

@@ -1,0 +1,145 @@
+"""The mode that searches for a layout at the first call."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from spmd.errors import PartitionError
+from spmd.modes import ParallelMode, Partitioned
+from spmd.partition import Strategy
+from spmd.planning import hardware as hardwares
+from spmd.planning.layouts import Layout
+from spmd.planning.measure import this_job, this_machine
+from spmd.planning.planner import Planner
+from spmd.planning.pooled import Pooled
+from spmd.planning.rehearsal import Rehearsal, costs_for, undisturbed
+from spmd.planning.search import Search
+from spmd.ranks import channel, ensure_process_group
+from spmd.runtime.batches import Batches, describe
+from spmd.runtime.step import Step
+from spmd.runtime.tuning import format_bytes, parse_budget
+
+log = logging.getLogger("spmd")
+
+_COMPILED = 3  # of the leading estimates, to choose between
+
+
+class AutoParallel(ParallelMode):
+    """Chooses the layout that is predicted to be fastest, of those that fit.
+
+    Each rank passes its own rows, and the result is that of one device on all of them, as in the
+    default mode. `memory_budget` is bytes for each rank, by default all of its device's. `hardware`
+    is as in `spmd.plan`; by default the job's own devices and network are measured.
+    """
+
+    def __init__(self, memory_budget: int | str | None = None, *, hardware: Any = None) -> None:
+        super().__init__()
+        self.memory_budget = parse_budget(memory_budget)
+        self._hardware = hardwares.resolve(hardware)
+        self._chosen: tuple[ParallelMode, int | None] | None = None  # with the budget to keep
+        self.choice: str | None = None  # after the first call, the line of Python that selects it
+
+    def _strategies(self, ndim: int) -> Sequence[Strategy]:
+        return [Strategy("joined")] * ndim
+
+    def partition(self, gm: fx.GraphModule) -> Partitioned:
+        raise PartitionError(
+            "AutoParallel chooses a mode from the whole step, so another mode cannot call it.\n"
+            "  Pass it to spmd.compile as parallel_mode=."
+        )
+
+    def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
+        return gm
+
+    def __repr__(self) -> str:
+        return f"AutoParallel(memory_budget={self.memory_budget})"
+
+
+class AutoStep(Step):
+    """Steps that share one `AutoParallel` share its choice, so the model is laid out once."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        assert isinstance(self.options.mode, AutoParallel)
+        self._auto = self.options.mode
+        self.limit = min(filter(None, (self._auto.memory_budget, self.tuning.budget)), default=None)
+
+    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
+        arguments = self.named(args)
+        if arguments.keys() & kwargs.keys():
+            return self.fn(*args, **kwargs)  # for Python's own error
+        arguments |= kwargs
+        if self.options.mode is self._auto:
+            ensure_process_group()
+            if self._auto._chosen is None:
+                self._choose(arguments, len(args))
+                self.tuning.budget = None  # the choice has taken it in
+            assert self._auto._chosen is not None
+            mode, budget = self._auto._chosen
+            self.tuning.budget = min(filter(None, (budget, self.tuning.budget)), default=None)
+            self.options = dataclasses.replace(self.options, mode=mode)
+        if not isinstance(self.options.mode, Pooled):
+            return super().__call__(args, kwargs, last)
+        with self.options.mode.pooling(self._name, arguments, self.batch_dims):
+            pairs = list(arguments.items())
+            args, kwargs = tuple(value for _, value in pairs[: len(args)]), dict(pairs[len(args) :])
+            return super().__call__(args, kwargs, last)
+
+    def _choose(self, arguments: dict[str, Any], positional: int) -> None:
+        """Rank 0 searches, and the others take its word."""
+        auto, control, name = self._auto, channel(), f"choosing a layout for {self._name}"
+        device = auto.device
+        with control.together(name):
+            finder = Batches(self.batch_dims, auto.input_batch_dim)
+            batches = finder.own(arguments, control.size > 1)
+            described = dict(enumerate(control.gather(name, describe(batches))))
+            _, ragged = finder.join(batches, described)
+            limits = control.exchange(name, [self.limit or 0, auto._hardware is None])
+        hardware = auto._hardware
+        if any(is_measured for _, is_measured in limits):
+            with undisturbed():
+                hardware = this_job(device) if control.size > 1 else this_machine(device, 1)
+        assert hardware is not None
+        given = min((limit for limit, _ in limits if limit), default=None)
+        with control.together(name):
+            rehearsal = Rehearsal(self, arguments, positional, device)
+            rows = [count for (count,) in control.exchange(name, [rehearsal.rows])]
+            choice = None
+            if control.rank == 0:
+                rehearsal.costs = costs_for(self, hardware)
+                limit = given or hardware.memory
+                with undisturbed():
+                    choice = _best(rehearsal, control.size, max(rows), limit, not ragged)
+            fields, recomputes, limit, words = control.gather(name, choice)[0]
+        layout = Layout(**fields)
+        # A budget is enforced where the step allows it. Without one, only to recompute.
+        budget = limit if layout.stages == 1 and (given or recomputes) else None
+        mode = Pooled(layout) if layout.group > 1 else layout.mode()
+        auto._chosen, auto.choice = (mode, budget), layout.code(budget)
+        self.builds.append(dataclasses.replace(rehearsal.build, seconds=_total(rehearsal)))
+        if control.rank == 0:
+            log.warning("AutoParallel chose %s for %s: %s.", auto.choice, self._name, words)
+
+
+def _total(rehearsal: Rehearsal) -> dict[str, float]:
+    return {"search": sum(rehearsal.build.seconds.values())}
+
+
+def _best(rehearsal: Rehearsal, ranks: int, rows: int, limit: int, grouped: bool) -> list[Any]:
+    search = Search(Planner(rehearsal), ranks, ranks * max(rows, 1), limit, grouped)
+    checked = search.check(_COMPILED)
+    if not checked:
+        raise search.nothing_fits()
+    for each in checked:
+        log.info("%s is predicted to take %.3g s", each.estimate.layout.code(), each.seconds)
+    best = checked[0]
+    words = (
+        f"predicted {best.seconds:.3g} s and {format_bytes(best.sketch.peak_bytes)} for a step, "
+        f"the best of {len(search.fitting)} layouts that fit in {format_bytes(limit)}"
+    )
+    return [dataclasses.asdict(best.estimate.layout), best.estimate.recomputes, limit, words]

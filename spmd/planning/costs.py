@@ -1,0 +1,208 @@
+"""The cost model: the seconds that ops and collectives take on some hardware."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx
+
+from spmd._torch.allocations import largest
+from spmd._torch.distributed import resolve_group
+from spmd._torch.nodes import OpOverload
+from spmd.backends.segments import UnitCall
+from spmd.partition.call import Call
+from spmd.passes.costs import Communication, CostCurve
+from spmd.passes.kernel import Sweep
+from spmd.passes.memory import is_alias, is_library_op, output_bytes, tensors_in
+from spmd.passes.meter import Meter
+from spmd.passes.profile import Profiler
+from spmd.pipelining.costs import flops
+from spmd.planning.hardware import Hardware
+
+aten = torch.ops.aten
+
+_LOOKUPS = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.nll_loss_forward}
+_SHAPES_ONLY = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
+# On this machine, ops up to these limits are run to be timed.
+_MOST_BYTES, _MOST_SECONDS = 2**26, 0.05
+_CACHE_SPEEDUP = 4  # of a CPU's cache over its memory
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group's place in the job."""
+
+    name: str
+    size: int
+    stride: int  # between its ranks
+
+    @staticmethod
+    def of(group: str, name: str = "other") -> Group:
+        ranks = dist.get_process_group_ranks(resolve_group(group))
+        return Group(name, len(ranks), ranks[1] - ranks[0] if len(ranks) > 1 else 1)
+
+
+def sent_bytes(kind: str, nbytes: int, ranks: int) -> int:
+    """What each rank sends in a ring, of a collective over `nbytes` in all."""
+    if kind in ("send", "recv", "broadcast"):
+        return 0 if kind == "recv" else nbytes
+    return nbytes * (ranks - 1) * (2 if kind == "all_reduce" else 1) // ranks
+
+
+def tensor_bytes(value: Tensor) -> int:
+    return (largest(value.numel()) or 0) * value.dtype.itemsize
+
+
+def _values(nodes: Iterable[Any]) -> list[Tensor]:
+    return [v for n in nodes if isinstance(n, fx.Node) for v in tensors_in(n.meta.get("val"))]
+
+
+class Costs:
+    """`fused` says whether the back end fuses pointwise ops."""
+
+    def __init__(self, hardware: Hardware, fused: bool) -> None:
+        self.hardware, self.fused = hardware, fused
+        self._meter = Meter()
+
+    def collective(self, kind: str, nbytes: int, group: Group) -> float:
+        """The slowest level that the group crosses sets the pace."""
+        hardware = self.hardware
+        if group.size == 1:
+            return 0.0
+        is_message = kind in ("send", "recv")
+        bandwidth, latency, inner = math.inf, 0.0, 1
+        for level in hardware.network:
+            if inner < group.size * group.stride and (
+                level is hardware.network[-1] or group.stride < (level.ranks or math.inf)
+            ):
+                # Members behind one crossing share the load between their links.
+                links = 1 if is_message else max(inner // group.stride, 1)
+                bandwidth = min(bandwidth, level.bandwidth * links * hardware.efficiency)
+                latency = level.latency
+            inner = level.ranks or inner
+        if is_message:
+            return latency + nbytes / bandwidth
+        rounds = math.ceil(math.log2(group.size)) * (2 if kind == "all_reduce" else 1)
+        seconds = rounds * latency + sent_bytes(kind, nbytes, group.size) / bandwidth
+        if hardware.backend == "gloo":  # the rank packs and adds, and waits for its peers
+            seconds += self.moving(2 * nbytes) + rounds * latency
+        return seconds
+
+    def moving(self, nbytes: float) -> float:
+        return nbytes / (self.hardware.memory_bandwidth * self.hardware.efficiency)
+
+    def op(self, node: fx.Node, inlined: Collection[fx.Node] = ()) -> float:
+        """The seconds of a node's own compute. Collectives have none."""
+        call = node.meta.get("runtime")
+        if isinstance(call, Sweep):
+            return self._sweep(node, call)
+        if call is not None:
+            return 0.0 if hasattr(call, "__self__") else self._terms(node)
+        op = node.target
+        if not isinstance(op, OpOverload) or op.namespace in ("spmd", "_c10d_functional"):
+            return 0.0
+        if node in inlined:
+            return 0.0
+        if is_alias(node) and op is not aten.copy_.default:
+            return self.hardware.op_latency if self.hardware.is_here and not self.fused else 0.0
+        modelled = self._modelled(node)
+        is_run = self.hardware.is_here and (not self.fused or is_library_op(node))
+        return (is_run and self._is_small(node) and self._meter.time(node)[0]) or modelled
+
+    def _modelled(self, node: fx.Node) -> float:
+        hardware, op = self.hardware, node.target
+        read = _values(node.all_input_nodes)
+        if getattr(op, "overloadpacket", None) in _LOOKUPS | _SHAPES_ONLY:
+            read = []
+        seconds = self.moving(output_bytes(node) + sum(map(tensor_bytes, read)))
+        if work := flops(node):
+            work //= 2 if Call(node).arguments.get("is_causal") else 1
+            dtype = str(read[0].dtype).removeprefix("torch.")
+            rate = hardware.flops.get(dtype) or hardware.flops["float32"]
+            seconds = max(seconds, work / (rate * hardware.efficiency))
+        return hardware.op_latency + seconds
+
+    def _is_small(self, node: fx.Node) -> bool:
+        held = sum(map(output_bytes, [node, *node.all_input_nodes]))
+        return held <= _MOST_BYTES and self._modelled(node) <= _MOST_SECONDS
+
+    def _sweep(self, node: fx.Node, call: Sweep) -> float:
+        given: Any = node.args[0]
+        nbytes = sum(map(tensor_bytes, _values(given)))
+        if "rows" in node.meta:  # an update, which may take only this rank's rows
+            operands = (each for row in node.meta["rows"] for each in row)
+            nbytes = sum(each.numel * each.node.meta["val"].dtype.itemsize for each in operands)
+        ops = [n.target for n in call.kernel.gm.graph.nodes if n.op == "call_function"]
+        column = nbytes / call.columns
+        seconds = self.moving(nbytes + column * ops.count(aten.copy_.default))
+        if not self.fused:
+            speedup = _CACHE_SPEEDUP if self.hardware.backend == "gloo" else 1
+            seconds += self.moving(3 * column * len(ops) / speedup)
+        return self.hardware.op_latency * len(given) + seconds
+
+    def _terms(self, node: fx.Node) -> float:
+        """Gradients that are written into a bucket or a total: products, and what is copied."""
+        seconds = 0.0
+        terms: Any = node.args
+        for args in terms:
+            values = _values(args if isinstance(args, Sequence) else [args])
+            is_pair = isinstance(args, tuple) and len(args) == len(values) == 2
+            if is_pair and all(v.dim() == 2 and v.is_floating_point() for v in values):
+                seconds += self.op(_product(*values))
+            elif values:
+                nbytes = 2 * sum(map(tensor_bytes, values))
+                if isinstance(args, tuple) and len(args) == 5:  # an embedding's table is zeroed
+                    nbytes += args[2] * values[0].shape[-1] * values[0].dtype.itemsize
+                seconds += self.hardware.op_latency + self.moving(nbytes)
+        return seconds
+
+    # What `predict_memory` and the passes ask of a meter.
+
+    def time(self, node: fx.Node) -> tuple[float, float]:
+        return (seconds := self.op(node)), seconds
+
+    def extras(self, node: fx.Node) -> tuple[int, int]:
+        is_op = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
+        is_run = self.hardware.is_here and is_op and not is_alias(node) and self._is_small(node)
+        return self._meter.extras(node) if is_run else (0, 0)
+
+    def can_run(self, call: UnitCall) -> bool:
+        return False
+
+    def rise(self, call: UnitCall, dying: Sequence[bool]) -> int:
+        return sum(map(output_bytes, call.segment))
+
+
+def _product(left: Tensor, right: Tensor) -> fx.Node:
+    graph = fx.Graph()
+    operands = graph.placeholder("left"), graph.placeholder("right")
+    node = graph.call_function(aten.mm.default, operands)
+    result = left.new_empty(left.shape[0], right.shape[1])
+    for each, value in zip((*operands, node), (left, right, result), strict=True):
+        each.meta["val"] = value
+    return node
+
+
+class ModelledProfiler(Profiler):
+    """Gives the passes the cost model's figures, where a real step would measure."""
+
+    def __init__(self, costs: Costs) -> None:
+        super().__init__()
+        self.meter: Any = costs
+
+    def seconds(self, nodes: Iterable[fx.Node]) -> dict[fx.Node, float]:
+        return {node: self.meter.op(node) for node in nodes}
+
+    def costs(self, wanted: Sequence[Communication]) -> dict[tuple[str, str], CostCurve]:
+        sizes = 1, 2**22
+        return {
+            (kind, name): CostCurve(
+                sizes, tuple(self.meter.collective(kind, size, Group.of(name)) for size in sizes)
+            )
+            for kind, name in dict.fromkeys((each.kind, each.group) for each in wanted)
+        }

@@ -1,0 +1,159 @@
+"""Measures the machine at hand, in under a second."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spmd._torch import tracing
+from spmd._torch.fake_groups import loopback_group
+from spmd.planning.hardware import BUILT_IN, Hardware, Level
+from spmd.ranks import channel, lost_ranks_explained
+
+_MESSAGE_BYTES = 4 * 2**20
+_ACTIVITY = "measuring the network"
+
+
+def _seconds(work: Callable[[], Any], device: torch.device, repeats: int = 5) -> float:
+    runs = []
+    for _ in range(1 + repeats):
+        start = time.perf_counter()
+        work()
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        runs.append(time.perf_counter() - start)
+    return statistics.median(runs[1:])
+
+
+class _Flops(Mapping[str, float]):
+    """Measured on first use: a dtype that the processor lacks can take very long."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._rates: dict[str, float] = {}
+
+    def __getitem__(self, dtype: str) -> float:
+        if dtype not in ("bfloat16", "float16", "float32", "float64"):
+            raise KeyError(dtype)
+        if dtype not in self._rates:
+            for side in (128, 256, 512, 1024, 2048, 4096):
+                square = torch.ones(side, side, dtype=getattr(torch, dtype), device=self._device)
+                with tracing.no_autocast():
+                    seconds = _seconds(functools.partial(torch.mm, square, square), self._device, 3)
+                if seconds > 0.002:
+                    break
+            self._rates[dtype] = 2 * side**3 / seconds
+        return self._rates[dtype]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rates)
+
+    def __len__(self) -> int:
+        return len(self._rates)
+
+
+def _memory(device: torch.device) -> int:
+    if device.type != "cpu":
+        return torch.get_device_module(device).get_device_properties(device).total_memory
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    limit = Path("/sys/fs/cgroup/memory.max")  # a container's share
+    text = limit.read_text().strip() if limit.is_file() else ""
+    return min(total, int(text)) if text.isdigit() else total
+
+
+@functools.cache
+def _device(device: torch.device, threads: int) -> Hardware:
+    source, target = (torch.ones(2**23, dtype=torch.float32, device=device) for _ in range(2))
+    copy = _seconds(lambda: target.copy_(source), device)
+    small, add = source[:8], torch.ops.aten.add.Tensor
+    calls = _seconds(lambda: [add(small, small) for _ in range(200)], device)
+    is_cpu = device.type == "cpu"
+    return Hardware(
+        f"this machine ({device.type}" + f", {threads} thread{'s' * (threads > 1)}" * is_cpu + ")",
+        "measurements",
+        memory=_memory(device),
+        memory_bandwidth=2 * source.nbytes / copy,
+        flops=_Flops(device),
+        network=(),
+        efficiency=1.0,
+        op_latency=calls / 200,
+        backend="gloo" if is_cpu else "nccl",
+        overlap=not is_cpu,  # gloo's threads need the cores that compute
+        is_here=True,
+    )
+
+
+def _link(swap: Callable[[torch.Tensor, torch.Tensor], Any], device: torch.device) -> list[float]:
+    """The seconds in which two ranks swap a tiny message, and a large one."""
+    times = []
+    for nbytes in (64, _MESSAGE_BYTES):
+        pair = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for _ in range(2)]
+        times.append(_seconds(functools.partial(swap, *pair), device, 9))
+    return times
+
+
+def _level(ranks: int | None, times: list[float]) -> Level:
+    return Level(ranks, _MESSAGE_BYTES / max(times[1] - times[0], times[1] / 2), times[0])
+
+
+@functools.cache
+def _loopback() -> Level:
+    store = dist.HashStore()
+
+    def play(rank: int) -> tuple[list[float], Any]:
+        group = loopback_group(store, rank, 2)
+
+        def swap(ours: torch.Tensor, theirs: torch.Tensor) -> None:
+            for work in (group.recv([theirs], 1 - rank, 0), group.send([ours], 1 - rank, 0)):
+                work.wait()
+
+        return _link(swap, torch.device("cpu")), group  # it must outlast the other's last wait
+
+    with ThreadPoolExecutor(2) as threads:
+        results = list(threads.map(play, range(2)))
+    return _level(None, results[0][0])
+
+
+def this_machine(device: torch.device, ranks: int) -> Hardware:
+    """As if all the ranks ran here. Not collective."""
+    hardware = _device(device, torch.get_num_threads())
+    if device.type != "cpu":  # one process cannot time the links between devices
+        source = "measurements, and the network of h100"
+        return replace(hardware, network=BUILT_IN["h100"].network, source=source)
+    level = _loopback() if ranks > 1 else Level(None, hardware.memory_bandwidth, 0.0)
+    return replace(hardware, network=(level,), memory=hardware.memory // ranks)
+
+
+def this_job(device: torch.device) -> Hardware:
+    """With the network of the running job, and its smallest memory. Collective."""
+    control = channel()
+    with control.together(_ACTIVITY):
+        hardware = _device(device, torch.get_num_threads())
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", control.size))
+    memory = hardware.memory // (local if device.type == "cpu" else 1)
+    local, memory = map(min, zip(*control.exchange(_ACTIVITY, [local, memory]), strict=True))
+    levels = []
+    for distance, ranks in ((1, local), (local, control.size)):
+        if distance < ranks:
+            peer = control.rank + (-distance if control.rank // distance % 2 else distance)
+            with lost_ranks_explained():
+                dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects on a call by all
+                own = _link(functools.partial(_swap, peer), device) if peer < control.size else []
+            levels.append(_level(ranks, control.gather(_ACTIVITY, own)[0]))
+    return replace(hardware, network=tuple(levels), memory=memory)
+
+
+def _swap(peer: int, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    ops = [dist.P2POp(dist.irecv, theirs, peer), dist.P2POp(dist.isend, ours, peer)]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()

@@ -1,0 +1,179 @@
+"""Sketches a step in any layout: compiled whole, or from a few blocks if it has many large ones."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from spmd import ir
+from spmd.capture.captured import Captured
+from spmd.errors import SpmdError
+from spmd.mesh import fit_sizes
+from spmd.modes import Hybrid, PipelineParallel
+from spmd.modes.base import PlacingMode
+from spmd.modes.pipeline import default_count
+from spmd.partition.call import origin
+from spmd.pipelining import SplitPoint
+from spmd.pipelining import costs as stage_costs
+from spmd.pipelining.cuts import balance
+from spmd.planning.depth import Repeat, extended, extended_pipeline
+from spmd.planning.programs import mesh_groups
+from spmd.planning.recompute import recomputed
+from spmd.planning.rehearsal import Rehearsal
+from spmd.planning.sketch import Sketch
+from spmd.planning.stack import NotRepeated, Stack, find_stack
+from spmd.planning.world import planned
+
+log = logging.getLogger("spmd")
+
+_MOST_WHOLE = 8  # blocks
+_OWN_BUCKET = 16 * 2**20  # a block of this size has its own buckets and gathers, at any depth
+# The last two stay gathered for the backward pass, so it is the second of four that repeats.
+_KEPT = 4
+
+
+class Planner:
+    def __init__(self, rehearsal: Rehearsal, exact: bool = False) -> None:
+        self.rehearsal = rehearsal
+        self.stack = None if exact else find_stack(rehearsal.step.fn, rehearsal.arguments)
+
+    def on_ranks(self, mode: PlacingMode, ranks: int) -> contextlib.AbstractContextManager[Any]:
+        rehearsal = self.rehearsal
+        return planned(mode, ranks, rehearsal.costs.hardware.backend, rehearsal.device.type)
+
+    @contextlib.contextmanager
+    def shortened(self, stack: Stack, kept: int) -> Iterator[str]:
+        """Gives the path of the list of blocks."""
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(stack.shortened(kept))
+            try:
+                first = contexts.enter_context(self.rehearsal.trained())
+            except Exception as error:  # such as a loop over the configured number of blocks
+                raise NotRepeated from error
+            yield stack.path(first)
+
+    def sketch(
+        self, mode: PlacingMode, ranks: int, rows: Sequence[int] | int, budget: int | None
+    ) -> Sketch:
+        """`rows` is that of each rank's batch, or lists those of the ranks that are joined."""
+        stack, pipeline = self.stack, _pipeline_of(mode)
+        with self.on_ranks(mode, ranks) as placed, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "spmd cannot run")  # the report lists these
+            rows = [rows] * len(placed.joined_ranks) if isinstance(rows, int) else list(rows)
+            mesh = list(mesh_groups(placed).values())
+            stages = next((group.size for group in mesh if group.name == "pipeline"), 1)
+            if stages > 1 and (budget is not None or self.rehearsal.step.tuning.passes):
+                raise SpmdError(
+                    "`passes` and `memory_budget` need the whole step as one graph, which a "
+                    "pipeline is not.\n  Leave out one or the other."
+                )
+            if stack and stack.count > _MOST_WHOLE and stack.block_bytes >= _OWN_BUCKET:
+                try:
+                    if pipeline is not None and stages > 1:
+                        return self._deep_pipeline(stack, placed, pipeline, stages, rows)
+                    return self._deep(stack, placed, rows, budget)
+                except NotRepeated:
+                    log.info("the blocks do not repeat in the step, so all of them are compiled")
+            with self.rehearsal.trained():
+                return self.rehearsal.sketch(self.rehearsal.captured(rows), placed, budget)
+
+    def _deep(self, stack: Stack, mode: PlacingMode, rows: list[int], budget: int | None) -> Sketch:
+        with self.shortened(stack, _KEPT) as path:
+            captured = self.rehearsal.captured(rows)
+            sketch = self.rehearsal.sketch(captured, mode, None, ladders=budget is not None)
+        index = stack.first + 1
+        sketch = extended(sketch, Repeat(path, index, range(index, index + stack.count - 3)))
+        sketch.notes = [_note(_KEPT, stack, path)]
+        if budget is not None:
+            (task,) = sketch.stages[0].tasks
+            track = recomputed(task.track, sketch.ladders, budget - int(task.base.sum()))
+            sketch.recomputes, task.track = track is not task.track, track
+        return sketch
+
+    def _deep_pipeline(
+        self, stack: Stack, mode: Any, pipeline: PipelineParallel, stages: int, rows: list[int]
+    ) -> Sketch:
+        """Compiles a first, a middle and a last stage, of one block each."""
+        count = pipeline.microbatches or default_count(rows[0], stages)
+        is_plain = pipeline.schedule in ("1f1b", "gpipe") and not pipeline.split_spec
+        if not is_plain or rows[0] % count or stack.first or stages > stack.count:
+            raise NotRepeated
+        kept = min(stages, 3)
+        with self.shortened(stack, kept) as path:
+            captured = self.rehearsal.captured(rows)
+            if any(event.kind == "split" for event in captured.graph.gm.meta["timeline"]):
+                raise NotRepeated
+            head, blocks, tail = _weights(mode, captured, path, kept)
+            cuts = {f"{path}.{index}": SplitPoint.BEGINNING for index in range(1, kept)}
+            small = PipelineParallel(
+                kept, microbatches=count, schedule=pipeline.schedule, split_spec=cuts
+            )
+            ranks = mode.mesh.size() // stages * kept
+            with self.on_ranks(_with_pipeline(mode, small), ranks) as placed:
+                sketch = self.rehearsal.sketch(captured, placed, None)
+        between = [blocks[1]] * (stack.count - 2)
+        homes = balance([*head, blocks[0], *between, blocks[-1], *tail], stages)[len(head) :]
+        homes = homes[: stack.count]
+        repeats = []
+        for stage in range(stages):
+            index = 0 if not stage else kept - 1 if stage == stages - 1 else 1
+            held = range(bisect.bisect_left(homes, stage), bisect.bisect_right(homes, stage))
+            repeats.append((index, Repeat(path, index, held)))
+        mesh = list(mesh_groups(mode).values())
+        sketch = extended_pipeline(sketch, repeats, pipeline.schedule, mesh)
+        sketch.notes = [_note(kept, stack, path)]
+        return sketch
+
+
+def _note(kept: int, stack: Stack, path: str) -> str:
+    return f"{kept} of the {stack.count} alike blocks in {path} were compiled, and stand for all."
+
+
+def _pipeline_of(mode: PlacingMode) -> PipelineParallel | None:
+    members = getattr(mode, "modes", [mode])
+    return next((each for each in members if isinstance(each, PipelineParallel)), None)
+
+
+def _with_pipeline(mode: Any, pipeline: PipelineParallel) -> PlacingMode:
+    if not isinstance(mode, Hybrid):
+        return pipeline
+    sizes = fit_sizes(mode._sizes, math.prod(mode.mesh.shape))  # type: ignore[union-attr]
+    members = [copy.copy(each) for each in mode.modes]
+    for member, size in zip(members, sizes, strict=True):
+        member._sizes = (size,)
+    return Hybrid(*(pipeline if isinstance(m, PipelineParallel) else m for m in members))
+
+
+def _weights(mode: PlacingMode, captured: Captured, path: str, kept: int) -> list[list[int]]:
+    """What the pipeline's cut would weigh: all before the blocks, the blocks, and all after."""
+    gm = PlacingMode.partition(mode, captured.graph.gm).gm
+    ticks = {(each.kind, each.module): i + 1 for i, each in enumerate(gm.meta["timeline"])}
+    points = [*(("enter", f"{path}.{i}") for i in range(kept)), ("exit", f"{path}.{kept - 1}")]
+    if not ticks.keys() >= set(points):
+        raise NotRepeated
+    edges = [ticks[point] for point in points]
+    weights, has_state = [0] * (kept + 2), [False] * (kept + 2)
+    for node in gm.graph.nodes:
+        if node.op == "call_function" and origin(node).phase != "update":
+            weights[bisect.bisect_right(edges, origin(node).tick)] += stage_costs.cost(node)
+    for node, info in ir.inputs(gm.graph).items():
+        uses = [origin(user) for user in node.users]
+        used = [each.tick for each in uses if each.phase != "update" and each.module]
+        if info.role is ir.Role.PARAMETER and used:
+            section = bisect.bisect_right(edges, min(used))
+            has_state[section] = True
+            weights[section] += stage_costs.update_cost(node) * any(
+                each.phase == "update" for each in uses
+            )
+    head, *blocks, tail = weights
+    if not 0.9 * blocks[1] <= blocks[0] <= 1.1 * blocks[1]:
+        raise NotRepeated  # the first stage's block is unlike the rest, as if nothing trains before
+    blocks[0] += head * (not has_state[0])
+    blocks[-1] += tail * (not has_state[-1])
+    return [[head] * has_state[0], blocks, [tail] * has_state[-1]]

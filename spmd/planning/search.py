@@ -1,0 +1,235 @@
+"""Ranks the layouts of a job by estimates, and compiles the leaders to check them."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from spmd.capture.captured import Captured
+from spmd.errors import PartitionError, SpmdError
+from spmd.ir import Role
+from spmd.passes.memory import KINDS
+from spmd.planning.depth import Repeat, extended
+from spmd.planning.estimate import Estimate, Estimator
+from spmd.planning.layouts import Layout, divisors, layouts
+from spmd.planning.planner import Planner
+from spmd.planning.sketch import Sketch
+from spmd.planning.stack import NotRepeated
+from spmd.planning.timeline import timeline
+from spmd.runtime.tuning import format_bytes
+
+log = logging.getLogger("spmd")
+
+_MOST_TENSOR = 8  # ranks, where the hardware has no machines to keep a group within
+_MOST_FAILURES = 4  # leaders that turn out not to fit, or not to compile
+_CLOSE = 1.25  # an estimate within this factor of the best may yet win
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A layout that has been compiled."""
+
+    estimate: Estimate
+    sketch: Sketch
+    seconds: float
+
+
+class Search:
+    """`rows` counts those of all ranks. Unless `grouped`, no two ranks may share a batch."""
+
+    def __init__(
+        self, planner: Planner, ranks: int, rows: int, limit: int, grouped: bool = True
+    ) -> None:
+        self.ranks, self.rows, self.limit = ranks, rows, limit
+        self._planner, self._rehearsal = planner, planner.rehearsal
+        self._grouped = grouped and bool(self._rehearsal.batches)
+        self._estimators: dict[tuple[int, bool], Estimator] = {}
+        stack = planner.stack
+        try:
+            if stack is None or stack.count <= 2:
+                raise NotRepeated
+            with planner.shortened(stack, 2) as path:
+                index = stack.first + 1
+                self._probe(Repeat(path, index, range(index, stack.first + stack.count)))
+        except NotRepeated:
+            with self._rehearsal.trained():
+                self._probe(None)
+        self.estimates = self._ranked(ranks, rows)
+
+    def _probe(self, repeat: Repeat | None) -> None:
+        """Compiles the step once for each degree of tensor parallelism."""
+        rehearsal, hardware = self._rehearsal, self._rehearsal.costs.hardware
+        rows = rehearsal.rows
+        captured = rehearsal.captured([rows])
+        self._grouped &= not changes_batch(captured)
+        most = (hardware.node_size or _MOST_TENSOR) if self._grouped else 1
+        self._estimators.clear()
+        for size in (each for each in divisors(self.ranks) if each <= most):
+            # Sharing out the sequence costs nothing more where reduce-scatter is native.
+            for is_sequence in [True] * (size > 1 and hardware.backend != "gloo") + [False]:
+                mode = Layout(1, 1, "replicate", 1, 1, size, is_sequence).mode()
+                try:
+                    with self._planner.on_ranks(mode, size) as placed, _quietly():
+                        sketch = rehearsal.sketch(captured, placed, None, ladders=True)
+                except PartitionError as error:
+                    if size == 1:
+                        raise
+                    log.debug("%r is left out: %s", mode, error)
+                    continue
+                sketch = sketch if repeat is None else extended(sketch, repeat)
+                estimator = Estimator(sketch, rows, rehearsal.costs)
+                whole = self._estimators.get((1, False))
+                if whole is None or estimator.parameter_bytes < whole.parameter_bytes:
+                    self._estimators[size, is_sequence] = estimator
+                break
+
+    def _ranked(self, ranks: int, rows: int) -> list[Estimate]:
+        """The best number of microbatches for each mesh. Those that fit come first."""
+        whole, node = self._estimators[1, False], self._rehearsal.costs.hardware.node_size
+        stages = (
+            whole.most_stages if self._grouped and not self._rehearsal.step.tuning.passes else 1
+        )
+        best: dict[Layout, Estimate] = {}
+        for layout in layouts(ranks, rows, list(self._estimators), stages, node):
+            estimator = self._estimators[layout.tensor, layout.sequence_parallel]
+            if layout.stages <= estimator.most_stages:
+                found = estimator.estimate(layout, -(-rows // layout.data), self.limit)
+                mesh = replace(layout, microbatches=1)
+                best[mesh] = min(best.get(mesh, found), found, key=self._order)
+        return sorted(best.values(), key=self._order)
+
+    def _order(self, estimate: Estimate) -> tuple[int, float]:
+        return max(estimate.peak_bytes - self.limit, 0), estimate.seconds
+
+    @property
+    def fitting(self) -> list[Estimate]:
+        return [each for each in self.estimates if each.peak_bytes <= self.limit]
+
+    def budget_for(self, estimate: Estimate) -> int | None:
+        return self.limit if estimate.recomputes else None
+
+    def check(self, most: int) -> list[Checked]:
+        """Compiles up to that many leaders that fit, and gives them fastest first.
+
+        One that does not fit after all gets its true peak among the estimates, or leaves them.
+        """
+        checked: list[Checked] = []
+        failures = 0
+        # An estimate that is a little over may be wrong too.
+        near = [each for each in self.estimates if each.peak_bytes <= self.limit * _CLOSE]
+        for estimate in near:
+            is_behind = checked and estimate.seconds > checked[0].estimate.seconds * _CLOSE
+            is_over = checked and estimate.peak_bytes > self.limit
+            if len(checked) == most or failures == _MOST_FAILURES or is_behind or is_over:
+                break
+            place = next(i for i, each in enumerate(self.estimates) if each is estimate)
+            try:
+                found = self._compiled(estimate)
+            except PartitionError as error:
+                log.debug("%s is left out: %s", estimate.layout.code(), error)
+                is_pipeline = estimate.layout.stages > 1
+                del self.estimates[place]
+                if is_pipeline:  # what stops one pipeline, such as batch norm, stops them all
+                    self.estimates = [each for each in self.estimates if each.layout.stages == 1]
+                    return self.check(most)
+                failures += 1
+                continue
+            is_fit = found.sketch.peak_bytes <= self.limit
+            if not is_fit or estimate.peak_bytes > self.limit or found.estimate is not estimate:
+                self.estimates[place] = replace(found.estimate, peak=_peak(found.sketch))
+            checked += [found] * is_fit
+            failures += not is_fit
+        self.estimates.sort(key=self._order)
+        return sorted(checked, key=lambda each: each.seconds)
+
+    def _compiled(self, estimate: Estimate) -> Checked:
+        layout = estimate.layout
+        rows = [
+            self.rows // layout.data + (i < self.rows % layout.data) for i in range(layout.data)
+        ]
+        mode = layout.mode()
+        mode.input_batch_dim = self._rehearsal.step.options.mode.input_batch_dim
+        with _quietly():
+            sketch = self._planner.sketch(mode, self.ranks, rows, self.budget_for(estimate))
+        if sketch.peak_bytes > self.limit and layout.stages == 1 and not estimate.recomputes:
+            return self._compiled(replace(estimate, recomputes=True))
+        return Checked(estimate, sketch, timeline(sketch, self._rehearsal.costs).seconds)
+
+    def nothing_fits(self) -> SpmdError:
+        """By how much, and what would help."""
+        if not self.estimates:
+            return SpmdError(
+                f"No layout shares {self.rows} rows among {self.ranks} ranks.\n"
+                "  Use a multiple of the number of ranks, or a power of two."
+            )
+        nearest = min(self.estimates, key=lambda each: each.peak_bytes)
+        if nearest.peak_bytes <= self.limit:
+            return SpmdError(
+                f"The {_MOST_FAILURES} most promising layouts do not fit in "
+                f"{format_bytes(self.limit)} once compiled, though others may.\n"
+                f"  Try {nearest.layout.code(self.budget_for(nearest))}, which needs the least."
+            )
+        helps = [f"{format_bytes(nearest.peak_bytes)} for each rank"]
+        smaller = [self.rows >> shift for shift in range(1, min(self.rows.bit_length(), 8))]
+        if rows := next((n for n in smaller if self._fits(self.ranks, n)), None):
+            helps.append(f"a batch of {rows} rows in all, not {self.rows}")
+        if factor := next(
+            (n for n in (2, 4, 8, 16) if self._fits(self.ranks * n, self.rows)), None
+        ):
+            helps.append(f"{self.ranks * factor} ranks for the same batch")
+        elif factor := next(
+            (n for n in (2, 4, 8, 16) if self._fits(self.ranks * n, self.rows * n)), None
+        ):
+            helps.append(f"{self.ranks * factor} ranks with the same rows for each")
+        return SpmdError(
+            f"No layout on {self.ranks} rank{'s' * (self.ranks > 1)} fits in "
+            f"{format_bytes(self.limit)}. The nearest is predicted to be over by "
+            f"{format_bytes(nearest.peak_bytes - self.limit)}:\n"
+            f"  {nearest.layout.code(self.budget_for(nearest))}\n"
+            f"  {shortfall(dict(zip(KINDS, map(int, nearest.peak), strict=True)))}\n"
+            f"  It would fit with {', or with '.join(helps)}."
+        )
+
+    def _fits(self, ranks: int, rows: int) -> bool:
+        return any(each.peak_bytes <= self.limit for each in self._ranked(ranks, rows)[:1])
+
+
+_REMEDIES = {
+    "parameters": "Sharding over more ranks, or a narrower dtype, makes the parameters smaller.",
+    "optimizer state": "Sharding over more ranks, or a leaner optimizer, makes that state smaller.",
+    "gradients": "Sharding over more ranks, or freezing parameters, makes the gradients smaller.",
+    "activations": "Fewer rows, shorter sequences or recomputation make the activations smaller.",
+    "communication": "Tensor parallelism makes the blocks that are gathered and reduced smaller.",
+    "other": "Smaller batches and buffers would help.",
+}
+
+
+def shortfall(kinds: dict[str, int]) -> str:
+    """What a peak is made of, and what shrinks its largest part."""
+    parts = sorted(kinds.items(), key=lambda item: -item[1])
+    listed = ", ".join(f"{kind} {format_bytes(nbytes)}" for kind, nbytes in parts if nbytes > 0)
+    return f"At its peak: {listed}. {_REMEDIES[parts[0][0]]}"
+
+
+def changes_batch(captured: Captured) -> bool:
+    """Whether the step writes to its batch or gives it a gradient, which a copy would not show."""
+    nodes = captured.graph.gm.graph.find_nodes(op="placeholder")
+    names = [node.meta["input"].name for node in nodes if node.meta["input"].role is Role.BATCH]
+    sources = [captured.graph.sources[name] for name in names]
+    is_trained = any(source.value.requires_grad for source in sources)  # type: ignore[union-attr]
+    return is_trained or not captured.graph.written.isdisjoint(names)
+
+
+def _peak(sketch: Sketch) -> object:
+    return max((stage.peak for stage in sketch.stages), key=sum)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """A layout that is only tried has nothing to tell the user."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

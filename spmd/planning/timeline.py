@@ -1,0 +1,92 @@
+"""Plays a sketch through: when each rank computes, communicates and waits."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from spmd.planning.costs import Costs
+from spmd.planning.sketch import Sketch, Track
+
+Interval = tuple[float, float]
+
+
+@dataclass
+class Played:
+    """One track's times, from its own start."""
+
+    seconds: float
+    compute: list[tuple[float, float, int]]  # with the span
+    collectives: list[Interval]
+
+
+def play(track: Track, costs: Costs) -> Played:
+    """Each group carries one collective at a time. Compute stops until what it needs is there."""
+    events = []
+    for index, each in enumerate(track.collectives):
+        needed = max(each.needed, each.start) if costs.hardware.overlap else each.start
+        events += [(each.start, index, False), (needed, index, True)]
+    count = len(track.spans)
+    now = place = 0.0
+    compute: list[tuple[float, float, int]] = []
+    times = [(0.0, 0.0)] * len(track.collectives)
+    free: dict[str, float] = {}
+    for until, index, is_needed in [*sorted(events), (count, -1, False)]:
+        while place < min(until, count):
+            span = int(place)
+            end = min(span + 1, until)
+            start, now = now, now + (end - place) * track.spans[span].seconds
+            if compute and compute[-1][1:] == (start, span):
+                start = compute.pop()[0]
+            compute.append((start, now, span))
+            place = end
+        if is_needed:
+            now = max(now, times[index][1])
+        elif index >= 0:
+            each = track.collectives[index]
+            start = max(now, free.get(each.group.name, 0.0))
+            if index and each.purpose == "gradient":
+                earlier = track.collectives[index - 1]
+                if earlier.start == each.start:  # one bucket, from one group on to the next
+                    start = max(start, times[index - 1][1])
+            free[each.group.name] = start + costs.collective(each.kind, each.nbytes, each.group)
+            times[index] = start, free[each.group.name]
+    return Played(now, compute, times)
+
+
+@dataclass
+class Timeline:
+    seconds: float
+    tasks: list[list[tuple[float, Played]]]  # for each stage, each task's start
+
+
+def timeline(sketch: Sketch, costs: Costs) -> Timeline:
+    tracks = {id(task.track): task.track for stage in sketch.stages for task in stage.tasks}
+    played = {key: play(track, costs) for key, track in tracks.items()}
+    begun: list[list[tuple[float, Played]]] = [[] for _ in sketch.stages]
+    clocks = [0.0] * len(sketch.stages)
+    arrivals: dict[Hashable, float] = {}
+
+    def advance(rank: int, until: int) -> bool:
+        before = len(begun[rank])
+        for task in itertools.islice(sketch.stages[rank].tasks, before, until):
+            if any(message.key not in arrivals for message in task.takes):
+                break
+            start = max([clocks[rank], *(arrivals[message.key] for message in task.takes)])
+            begun[rank].append((start, played[id(task.track)]))
+            clocks[rank] = start + played[id(task.track)].seconds
+            for message in task.gives:
+                journey = costs.collective("send", message.nbytes, message.group)
+                arrivals[message.key] = clocks[rank] + journey
+                clocks[rank] += 0.0 if costs.hardware.overlap else journey / 2
+        return len(begun[rank]) > before
+
+    counts = [len(stage.tasks) for stage in sketch.stages]
+    while sum(advance(rank, count - 1) for rank, count in enumerate(counts)):
+        pass
+    clocks[:] = [max(clocks)] * len(clocks)  # the stages meet before the update
+    for rank, count in enumerate(counts):
+        advance(rank, count)
+    assert list(map(len, begun)) == counts, "the stages would wait for each other"
+    return Timeline(max(clocks), begun)

@@ -56,6 +56,11 @@ def _label(node: fx.Node) -> tuple[str, str] | None:
         return LOOP, ""
     if isinstance(call, Sweep | Transfer):
         return "update", ""
+    if node.op == "call_module" and str(node.target).startswith("add_"):
+        # A pipeline adds products to its totals. A stage's turn may have no other compute.
+        origins = (arg.meta.get("origin") for arg in node.all_input_nodes)
+        late = [each for each in origins if each and each.phase == "backward"]
+        return ("backward", unit_of(late[0].module)) if late else None
     if node.op != "call_function" or origin is None or node.target is operator.getitem:
         return None
     if is_collective(node) or is_alias(node):

@@ -15,9 +15,13 @@ from spmd.modes import (
 )
 from spmd.override import Override
 from spmd.partition import register_rule
+from spmd.planning.api import explain, plan
+from spmd.planning.auto import AutoParallel
+from spmd.report import Report
 
 __all__ = [
     "COMPILED_OBJECT_KEY",
+    "AutoParallel",
     "CheckpointError",
     "DTensorExpandMode",
     "DataParallel",
@@ -27,16 +31,19 @@ __all__ = [
     "PartitionError",
     "PipelineParallel",
     "RankError",
+    "Report",
     "SpmdError",
     "TensorParallel",
     "TraceError",
     "compile",
+    "explain",
     "full_state_dict",
     "fx",
     "load",
     "load_pretrained",
     "override_placements",
     "passes",
+    "plan",
     "register_rule",
     "save",
 ]

@@ -15,6 +15,7 @@ from spmd.capture.trace import is_tracing
 from spmd.modes import DTensorExpandMode, ParallelMode
 from spmd.override import Override
 from spmd.passes import GraphModuleTransformation, Pass, registry
+from spmd.planning.auto import AutoParallel, AutoStep
 from spmd.runtime.program import Options
 from spmd.runtime.step import Step
 from spmd.runtime.tuning import Tuning, checked_folder, parse_budget
@@ -102,7 +103,8 @@ def compile(  # type: ignore[misc]
         options = Options(mode, runner, overrides, gm_transformation)
         later = [(count, [*extra, *each]) for count, each in stages]
         tuning = Tuning([*extra, *listed], later, budget, folder)
-        step = Step(fn, options, dims, recompile_limit, tuning)
+        kind = AutoStep if isinstance(mode, AutoParallel) else Step
+        step = kind(fn, options, dims, recompile_limit, tuning)
 
         @functools.wraps(fn)
         def compiled(*args: Any, last_train_step: bool = False, **kwargs: Any) -> R:

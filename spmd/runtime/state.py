@@ -79,6 +79,7 @@ class State:
         modules = {name: read.value for name, read in self._captured.modules.items()}
         if marked := [slot for slot in slots if slot.home and slot.info.role <= Role.BUFFER]:
             _support_calls(modules, marked)
+            _name_device(modules, self._mode.device)
         tensors = sharded.adopt(
             modules,
             [slot.read.value for slot in slots],
@@ -150,6 +151,16 @@ def _support_calls(modules: dict[str, nn.Module], marked: list[Slot]) -> None:
         outside.support_calls(name, module)
     for slot, home in zip(marked, before, strict=True):
         stages.set_home(slot.read.value, home)
+
+
+def _name_device(modules: dict[str, nn.Module], device: torch.device) -> None:
+    """On `train()` and `eval()` transformers picks kernels by the first parameter's device.
+
+    That may now be meta, so it is told the real one in the way that it provides for offloading.
+    """
+    for module in nn.ModuleList(modules.values()).modules():
+        if hasattr(type(module), "kernels_mode"):
+            vars(module).setdefault("_kernels_device", device)
 
 
 def _span(tensor: Tensor) -> tuple[str, int, int]:

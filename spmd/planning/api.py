@@ -56,11 +56,16 @@ def explain(
             f"{_name(step)} has not been called yet, so there is nothing to explain.\n"
             "  Call it first, or use spmd.plan."
         )
+    described = described or (step.hardware if isinstance(step, AutoStep) else None)
     (program, build), mode = step.latest, step.options.mode
     with undisturbed():
         ranks = mode.mesh.size() if mode.mesh else 1
         costs = costs_for(step, described or this_machine(mode.device, ranks))
         sketch = sketch_program(program, mode, costs)
+        if mode.device.type != "cpu":
+            sketch.notes.append(
+                "The measured time ends when a call returns, not when its work does."
+            )
         if program.captured.runs_once:
             sketch.notes.append("This call created state. Later calls run another program.")
         found = facts(
@@ -167,6 +172,7 @@ def rehearsed(
         args = (train_step.__self__, *args)
     step = step or _step_of(api.compile(train_step))
     assert step is not None
+    described = described or (step.hardware if isinstance(step, AutoStep) else None)
     kwargs = {key: value for key, value in (kwargs or {}).items() if key != "last_train_step"}
     try:
         inspect.signature(step.fn).bind(*args, **kwargs)

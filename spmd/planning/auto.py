@@ -16,7 +16,7 @@ from spmd.planning import hardware as hardwares
 from spmd.planning.layouts import Layout
 from spmd.planning.measure import this_job, this_machine
 from spmd.planning.planner import Planner
-from spmd.planning.pooled import Pooled
+from spmd.planning.pooled import Pooled, in_proportion
 from spmd.planning.rehearsal import Rehearsal, costs_for, undisturbed
 from spmd.planning.search import Search
 from spmd.ranks import channel, ensure_process_group
@@ -67,6 +67,7 @@ class AutoStep(Step):
         super().__init__(*args)
         assert isinstance(self.options.mode, AutoParallel)
         self._auto = self.options.mode
+        self.hardware = self._auto._hardware
         self.limit = min(filter(None, (self._auto.memory_budget, self.tuning.budget)), default=None)
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
@@ -98,7 +99,8 @@ class AutoStep(Step):
             finder = Batches(self.batch_dims, auto.input_batch_dim)
             batches = finder.own(arguments, control.size > 1)
             described = dict(enumerate(control.gather(name, describe(batches))))
-            _, ragged = finder.join(batches, described)
+            batches, ragged = finder.join(batches, described)
+            grouped = not ragged and in_proportion(batches)
             limits = control.exchange(name, [self.limit or 0, auto._hardware is None])
         hardware = auto._hardware
         if any(is_measured for _, is_measured in limits):
@@ -114,7 +116,7 @@ class AutoStep(Step):
                 rehearsal.costs = costs_for(self, hardware)
                 limit = given or hardware.memory
                 with undisturbed():
-                    choice = _best(rehearsal, control.size, max(rows), limit, not ragged)
+                    choice = _best(rehearsal, control.size, max(rows), limit, grouped)
             fields, recomputes, limit, words = control.gather(name, choice)[0]
         layout = Layout(**fields)
         # A budget is enforced where the step allows it. Without one, only to recompute.

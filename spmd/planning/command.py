@@ -17,7 +17,7 @@ from spmd.errors import SpmdError
 from spmd.planning import hardware as hardwares
 from spmd.planning.api import MOST_RANKS, rehearsed, searched
 from spmd.report import Report, tables
-from spmd.report.text import aligned
+from spmd.report.text import aligned, printable
 from spmd.runtime.tuning import format_bytes, parse_budget
 
 _MOST_BLOCKS = 4096
@@ -78,10 +78,12 @@ def build_model(name: str, dtype: torch.dtype) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ValueError(f"The configuration of {name!r} cannot be read: {error}") from None
-    blocks = getattr(config, "num_hidden_layers", 0)
+    blocks = getattr(config.get_text_config(), "num_hidden_layers", 0)
     if isinstance(blocks, int) and blocks > _MOST_BLOCKS:
         raise ValueError(f"{name!r} has {blocks} layers, and the limit is {_MOST_BLOCKS}.")
     config.use_cache = False
+    # These may name a kernel on the hub, which would be fetched and imported.
+    config._attn_implementation = config._experts_implementation = None
     stated = " ".join(config.architectures or ())
     failure = None
     for task in sorted(_TASKS, key=lambda task: task not in stated):
@@ -129,7 +131,9 @@ def _listing(report: Report, top: int) -> str:
             "",
             "Pipeline is stages x microbatches. Rows is the batch that each rank passes.",
             "",
-            f"The first of them, compiled: {report}",
+            "AdamW's state and the gradients are in the parameters' dtype, with no float32 copy.",
+            "",
+            f"The leader by estimate, compiled: {report}",
         ]
     )
 
@@ -142,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.html:
             report.to_html(options.html)
     except (SpmdError, ValueError, OSError) as error:
-        print(f"spmd plan: {error}", file=sys.stderr)
+        print("spmd plan:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
         return 1 if type(error) is SpmdError else 2
     print(json.dumps(report.to_json()) if options.json else _listing(report, options.top))
     return 0

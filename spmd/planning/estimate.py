@@ -65,6 +65,7 @@ class Estimator:
         (stage,) = sketch.stages
         self._track, self._ladders = stage.tasks[0].track, sketch.ladders
         self._rows, self._costs = rows, costs
+        self._stages = functools.cache(self._cut)
         self._weights, self._states = Counter[str](), Counter[str]()
         for each in stage.state:
             held = self._states if each.role == "optimizer" else self._weights
@@ -205,8 +206,7 @@ class Estimator:
         blocks = sum(bool(block(unit.names[0])) for unit in self._units)
         return blocks or max(len(self._units), 1)
 
-    @functools.cache  # noqa: B019
-    def _stages(self, count: int) -> list[_Unit]:
+    def _cut(self, count: int) -> list[_Unit]:
         stages = [_Unit([]) for _ in range(count)]
         homes = balance([int(unit.seconds * 1e9) + 1 for unit in self._units], count)
         for unit, home in zip(self._units, homes, strict=True):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import contextlib
 import copy
+import itertools
 import logging
 import math
 import warnings
@@ -26,7 +27,7 @@ from spmd.planning.depth import Repeat, extended, extended_pipeline
 from spmd.planning.programs import mesh_groups
 from spmd.planning.recompute import recomputed
 from spmd.planning.rehearsal import Rehearsal
-from spmd.planning.sketch import Sketch
+from spmd.planning.sketch import ACTIVATIONS, Sketch
 from spmd.planning.stack import NotRepeated, Stack, find_stack
 from spmd.planning.world import planned
 
@@ -88,6 +89,7 @@ class Planner:
             captured = self.rehearsal.captured(rows)
             sketch = self.rehearsal.sketch(captured, mode, None, ladders=budget is not None)
         index = stack.first + 1
+        _check_alike(sketch, f"{path}.{index}", f"{path}.{index + 1}")
         sketch = extended(sketch, Repeat(path, index, range(index, index + stack.count - 3)))
         sketch.notes = [_note(_KEPT, stack, path)]
         if budget is not None:
@@ -131,8 +133,23 @@ class Planner:
         return sketch
 
 
+def _check_alike(sketch: Sketch, *blocks: str) -> None:
+    """The step may treat alike blocks differently, as when it checkpoints every other one."""
+    spans = sketch.stages[0].tasks[0].track.spans
+    saved = [
+        int(span.after[ACTIVATIONS] - earlier.after[ACTIVATIONS])
+        for earlier, span in itertools.pairwise(spans)
+        if span.phase == "forward" and span.block in blocks
+    ]
+    if len(saved) != len(blocks) or not math.isclose(min(saved), max(saved), rel_tol=0.05):
+        raise NotRepeated
+
+
 def _note(kept: int, stack: Stack, path: str) -> str:
-    return f"{kept} of the {stack.count} alike blocks in {path} were compiled, and stand for all."
+    return (
+        f"{kept} of the {stack.count} alike blocks in {path} were compiled, and stand for all. "
+        "If the step treats later ones differently, plan with exact=True."
+    )
 
 
 def _pipeline_of(mode: PlacingMode) -> PipelineParallel | None:

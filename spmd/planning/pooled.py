@@ -6,12 +6,14 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from fractions import Fraction
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, fx
 
 from spmd import collectives, ir
+from spmd.capture.inputs import Batch
 from spmd.errors import PartitionError
 from spmd.modes import Hybrid, Partitioned, PipelineParallel
 from spmd.partition import Axis, Strategy
@@ -64,14 +66,20 @@ class Pooled(Hybrid):
                     f"{_WHY}, but {next(iter(ragged.values()))}.\n"
                     f"  Pad to one length on all ranks, {_FIX}."
                 )
+            if not in_proportion(batches):
+                listed = ", ".join(f"{each.name} has {list(each.rows)}" for each in batches)
+                raise PartitionError(
+                    f"{_WHY}, but those are not in one proportion: {listed}.\n"
+                    f"  Pad to the same rows on all ranks, {_FIX}."
+                )
             first = control.rank - self._member
             rows = [list(batch.rows[first : first + self._layout.group]) for batch in batches]
             self._rows = min((each for each in rows if any(each)), key=sum, default=self._rows)
         with lost_ranks_explained():
             pooled = {
                 id(batch.tensor): collectives.all_gather(
-                    batch.tensor, batch.dim, sizes, self._member, self._group
-                )
+                    batch.tensor.to(self.device), batch.dim, sizes, self._member, self._group
+                ).to(batch.tensor.device)
                 for batch, sizes in zip(batches, rows, strict=True)
             }
         for mode in self.modes:
@@ -82,6 +90,8 @@ class Pooled(Hybrid):
             yield
         finally:
             _replaced(arguments, {id(pooled[id(each.tensor)]): each.tensor for each in batches})
+            for each in batches:  # the step may have returned or stored it, untouched
+                pooled[id(each.tensor)].data = each.tensor
 
     def partition(self, gm: fx.GraphModule) -> Partitioned:
         for write in filter(ir.is_write, gm.graph.nodes):
@@ -108,6 +118,12 @@ class Pooled(Hybrid):
 
     def __repr__(self) -> str:
         return f"AutoParallel, as {self._layout.mode()!r}"
+
+
+def in_proportion(batches: Sequence[Batch]) -> bool:
+    """Whether each rank has the same share of every tensor's rows, and so of every result's."""
+    rows = [batch.rows for batch in batches if any(batch.rows)]
+    return len({tuple(Fraction(count, sum(each)) for count in each) for each in rows}) <= 1
 
 
 def _batch_shards(graph: fx.Graph) -> dict[int, Shard]:

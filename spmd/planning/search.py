@@ -89,9 +89,9 @@ class Search:
     def _ranked(self, ranks: int, rows: int) -> list[Estimate]:
         """The best number of microbatches for each mesh. Those that fit come first."""
         whole, node = self._estimators[1, False], self._rehearsal.costs.hardware.node_size
-        stages = (
-            whole.most_stages if self._grouped and not self._rehearsal.step.tuning.passes else 1
-        )
+        tuning = self._rehearsal.step.tuning
+        is_tuned = tuning.passes or tuning._schedule  # a pipeline takes no passes
+        stages = whole.most_stages if self._grouped and not is_tuned else 1
         best: dict[Layout, Estimate] = {}
         for layout in layouts(ranks, rows, list(self._estimators), stages, node):
             estimator = self._estimators[layout.tensor, layout.sequence_parallel]
@@ -139,7 +139,9 @@ class Search:
                 continue
             is_fit = found.sketch.peak_bytes <= self.limit
             if not is_fit or estimate.peak_bytes > self.limit or found.estimate is not estimate:
-                self.estimates[place] = replace(found.estimate, peak=_peak(found.sketch))
+                self.estimates[place] = replace(
+                    found.estimate, seconds=found.seconds, peak=_peak(found.sketch)
+                )
             checked += [found] * is_fit
             failures += not is_fit
         self.estimates.sort(key=self._order)

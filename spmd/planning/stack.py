@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch.optim import Optimizer
 
 from spmd.capture.captured import Captured
 
+_NUMBER = re.compile(r"(^|_)(id|idx|index|number|num)$")
 _DEPTH, _WIDTH = 3, 64  # of the search for modules among a step's values
 
 
@@ -83,6 +85,16 @@ class Stack:
                 state.update(entries)
 
 
+def _settings(module: nn.Module, index: int) -> dict[str, Any]:
+    """Its plain attributes, such as a window or a flag for checkpointing, apart from its number."""
+    plain = bool | int | float | str | tuple | None
+    return {
+        name: repr(value)
+        for name, value in vars(module).items()
+        if isinstance(value, plain) and not (_NUMBER.search(name) and value in (index, index + 1))
+    }
+
+
 def find_stack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> Stack | None:
     """The longest run that ends a list of modules, in the models that the step is likely to use."""
     values = list(arguments.values())
@@ -95,10 +107,10 @@ def find_stack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> Stack | 
     groups = (group for opt in optimizers for group in opt.param_groups)
     group_of = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
 
-    def outline(module: nn.Module) -> Any:
+    def outline(index: int, module: nn.Module) -> Any:
         tensors = (*module.named_parameters(), *module.named_buffers())
         kinds = [(n, t.shape, t.dtype, t.requires_grad, group_of.get(id(t))) for n, t in tensors]
-        return kinds, [(type(each), each.training) for each in module.modules()]
+        return kinds, [(type(each), _settings(each, index)) for each in module.modules()]
 
     stacks = []
     for root in (each for each in reached if isinstance(each, nn.Module)):
@@ -107,7 +119,7 @@ def find_stack(fn: Callable[..., Any], arguments: Mapping[str, Any]) -> Stack | 
             if not is_list or any(part.isdigit() for part in name.split(".")):
                 continue
             children = dict(blocks.named_children())
-            outlines = list(map(outline, children.values()))
+            outlines = [outline(*each) for each in enumerate(children.values())]
             owned = [id(p) for each in children.values() for p in each.parameters()]
             is_numbered = list(children) == list(map(str, range(len(blocks))))  # type: ignore[arg-type]
             if owned and is_numbered and len(set(owned)) == len(owned):

@@ -8,13 +8,13 @@ from spmd.report.tables import Facts, Table
 _MOST_ROWS = 14
 
 
-def _printable(cell: str) -> str:
+def printable(cell: str) -> str:
     """A name with an escape sequence in it must not reach the terminal as one."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in cell)
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
-    rows = [list(map(_printable, row)) for row in rows]
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
@@ -29,7 +29,7 @@ def _lines(table: Table) -> list[str]:
 def text(facts: Facts) -> str:
     return "\n".join(
         [
-            _printable(tables.title(facts)),
+            printable(tables.title(facts)),
             *aligned([list(line) for line in tables.summary(facts)]),
             *_lines(tables.parameter_table(facts)),
             *_lines(tables.collective_table(facts)),

@@ -94,7 +94,8 @@ class Facts:
         for read in self._batches:
             tensor = read.value
             line = f"{read.path} of {tensor.dtype}{list(tensor.shape)}"
-            if thorough or (tensor.is_cpu and tensor.nbytes <= _CHEAP_BYTES):
+            is_checked = thorough or (tensor.is_cpu and tensor.nbytes <= _CHEAP_BYTES)
+            if is_checked and not isinstance(tensor, DTensor):  # whose ranks hold different parts
                 line += f" with checksum {_content(tensor):x}"
             lines.append(line)
         return lines

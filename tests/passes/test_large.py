@@ -9,7 +9,7 @@ from torch import nn
 import spmd
 from spmd.passes import gradients
 from spmd.passes.copies import Copies
-from spmd.passes.leases import pooled_bytes
+from spmd.passes.leases import room_for
 from tests.oracle import check, randn
 
 WIDTH = 768
@@ -55,7 +55,7 @@ def test_updated_rows_leave_while_the_update_goes_on(ranks):
 def test_a_heavy_block_is_gathered_in_parts_and_large_shards_get_lasting_memory(ranks):
     def arena():
         nodes = final_nodes("fully_shard")
-        return pooled_bytes({each for node in nodes for each in node.meta.get("leases", ())})
+        return sum(room_for(e for node in nodes for e in node.meta.get("leases", ())).values())
 
     def job():
         with mock.patch.object(gradients, "_FRAGMENTING_BYTES", LAYER_BYTES):

@@ -35,6 +35,7 @@ from spmd.runtime.tuning import Tuning
 log = logging.getLogger("spmd")
 
 MAX_PROGRAMS = 64  # the least recently used ones beyond this are dropped
+_LARGE_NODES = 8000  # such a graph takes tens of megabytes, and seconds to make
 _PAD = "Pad to one length on all ranks, or use spmd.DataParallel, where shapes may differ."
 
 
@@ -112,6 +113,7 @@ class Step:
         self._pool = BufferPool()
         self._entries: list[_Entry] = []  # the most recently used first
         self._compiles = self._calls = 0
+        self._is_large = False  # whether the latest graph was
         self._reason = ""  # why the last lookup found nothing
 
     @functools.cached_property
@@ -141,6 +143,8 @@ class Step:
                 deferred.flush(but=match and getattr(match[0].program.executable, "tail", None))
         is_usual = match is not None
         if match is None:
+            if self.latest is not None and self.latest[0].captured.runs_once:
+                self.latest = None  # or it would outlast the making of its successor
             with _no_garbage_collection():
                 match = self._negotiate(arguments, len(args))
         entry, values = match
@@ -298,6 +302,7 @@ class Step:
         setting = Setting(self._lessons, options.overrides, options.mode.device)
         build = Build(self._calls, self._reason)
         self.builds.append(build)
+        self._collect_graphs()
         try:
             with build.timing("capture"):
                 captured = capture(call, self._batches.symbols(call.batches), setting)
@@ -305,14 +310,22 @@ class Step:
             if ragged and not isinstance(error, SpmdError):
                 raise _unjoinable(ragged, f"{type(error).__name__}: {error}") from error
             raise
+        self._is_large = len(captured.graph.gm.graph.nodes) > _LARGE_NODES
+        self._collect_graphs()
         with build.timing("partition"):
             program = Program(captured, options, _ambient(call.positional))
+        self._collect_graphs()
         entry = _Entry(program, Facts(program), build)
         self._check_ragged(entry, call.batches, ragged)
         log.debug(
             "%s was traced and partitioned in %.1f s", self._name, time.perf_counter() - start
         )
         return entry
+
+    def _collect_graphs(self) -> None:
+        """Frees those that earlier stages have left, where that is worth a full collection."""
+        if self._is_large:
+            gc.collect()
 
     def _check_ragged(
         self, entry: _Entry, batches: list[Batch], ragged: dict[Position, str]

@@ -418,8 +418,8 @@ class _Assembly:
         count = len(values) - len(targets)
         for target, value in zip(targets, values[count:], strict=True):
             if target.op == "get_attr" and isinstance(
-                operator.attrgetter(target.target)(self._root), nn.Parameter
-            ):  # type: ignore[arg-type]
+                operator.attrgetter(str(target.target))(self._root), nn.Parameter
+            ):
                 target, value = (
                     graph.call_function(aten.detach.default, (x,)) for x in (target, value)
                 )

@@ -3,6 +3,8 @@
 import gc
 import itertools
 import re
+import time
+from unittest import mock
 
 import pytest
 import torch
@@ -21,6 +23,14 @@ CPU = torch.device("cpu")
 ROWS = 1024
 
 
+def broadcast(tensor, *args, real=dist.broadcast, **options):
+    """Outlasts gloo's thread, as the recording would miss a tensor that is freed there."""
+    work = real(tensor, *args, **{**options, "async_op": True})
+    work.wait()
+    time.sleep(0.05)
+
+
+@mock.patch.object(dist, "broadcast", broadcast)
 def run(
     budget,
     rows=(ROWS,) * 3,
@@ -67,7 +77,7 @@ def check_budgets():
             recomputed.append(len(ops(latest(), torch.ops.aten.tanh.default)) - 4)
             assert bool(calls(latest(), "check_kept")) or budget < free[-1]
         assert max(peaks) <= budget, (peaks, predicted, budget)
-        assert predicted == pytest.approx(peaks[-1], rel=0.03)
+        assert predicted == pytest.approx(peaks[-1], rel=0.03), (peaks, predicted, budget)
         assert losses == pytest.approx(expected, rel=1e-9)
     assert recomputed[0] > recomputed[1] > recomputed[2] == 0
 

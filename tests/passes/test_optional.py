@@ -84,7 +84,9 @@ def check_each_alone(folder):
             max(calls(exe, "gather_start")) < calls(exe, "gather_finish")[1]
         ),
         "selective_gather": lambda exe, *_: gathered(exe) == 13,  # each parameter once
-        "free_activations": lambda exe, *_: not ops(exe, aten.clone.default),  # no slice is saved
+        "free_activations": lambda exe, *_: any(
+            n.meta.get("eager") for n in ops(exe, aten.clone.default)
+        ),
         "recompute_activations": lambda exe, *_: len(ops(exe, aten.tanh.default)) > 4,
         "offload_activations": lambda exe, *_: bool(calls(exe, "spill_start")),
         "offload_optimizer_state": lambda exe, model, opt: all(

@@ -44,7 +44,7 @@ def options(tmp_path_factory):
         vocab_size=32,
         n_positions=32,
         n_embd=16,
-        n_layer=1,
+        n_layer=2,
         n_head=2,
         bos_token_id=0,
         eos_token_id=0,

@@ -118,6 +118,9 @@ def run(rank: int, options: argparse.Namespace, folder: Path) -> None:
     spmd.save(folder / "first", {"model": model, "opt": opt})
     spmd.load(folder / "first", {"model": model, "opt": opt})
     peak = resident("VmHWM")
+    if rank == 0:  # or these crowd the race's files out of the page cache
+        shutil.rmtree(folder / "first")
+        shutil.rmtree(folder / "weights")
     seconds = race(model, opt, folder, options.rounds)
     dist.destroy_process_group()
     if rank:
@@ -126,7 +129,7 @@ def run(rank: int, options: argparse.Namespace, folder: Path) -> None:
     print(f"{count / 1e6:.0f} M parameters on {options.ranks} ranks; losses {losses}")
     print(f"model and optimizer state      {whole / 1e9:.2f} GB")
     for label, size in (("whole process", peak), ("less imports", peak - idle)):
-        print(f"fullest rank, {label:16} {size / 1e9:.2f} GB  ({size / whole:.2f} of it)")
+        print(f"fullest rank, {label:16} {size / 1e9:.2f} GB  ({size / whole:.3f} of it)")
     for action, times in seconds.items():
         ours, theirs = (statistics.median(times[name]) for name in ("spmd", "torch"))
         print(f"{action}: spmd {ours:.2f} s, torch {theirs:.2f} s  ({ours / theirs:.2f}x the time)")

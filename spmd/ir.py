@@ -19,6 +19,7 @@ The module's own `meta["timeline"]` lists the `Event`s of the forward pass, and
 from __future__ import annotations
 
 import enum
+import functools
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -83,6 +84,22 @@ class Event(NamedTuple):
 
 
 SPLIT_POINTS = "_spmd_split_points"  # a module's attribute: the kinds of its events to split at
+
+
+@functools.lru_cache(maxsize=4096)
+def numbered_prefixes(module: str) -> tuple[str, ...]:
+    """A module's path up to each of its indices, outermost first."""
+    parts = module.split(".")
+    return tuple(".".join(parts[:count]) for count, part in enumerate(parts, 1) if part.isdigit())
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """New nodes, each with a shallow copy of its `meta`."""
+    copy = fx.Graph()
+    nodes: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        nodes[node] = copy.node_copy(node, nodes.__getitem__)
+    return copy
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:

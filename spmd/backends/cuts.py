@@ -11,7 +11,7 @@ from torch import fx
 
 from spmd._torch.inductor import is_aten, mutates
 from spmd.backends.nodes import Kind, Nodes, draws
-from spmd.ir import is_write
+from spmd.ir import is_write, numbered_prefixes
 
 Segment = list[fx.Node]
 
@@ -72,22 +72,17 @@ def _with_results_next(work: list[fx.Node]) -> Iterator[fx.Node]:
         yield from emit(node)
 
 
-def _numbered_prefixes(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[: index + 1]) for index, part in enumerate(parts) if part.isdigit()]
-
-
 def _places(graph: fx.Graph) -> dict[fx.Node, tuple[str, str]]:
     """Each node's repeated block and phase. Outside blocks, forward and backward fuse."""
     modules = Counter(node.meta["origin"].module for node in graph.nodes if "origin" in node.meta)
     sizes: Counter[str] = Counter()
     for module, count in modules.items():
-        sizes.update(dict.fromkeys(_numbered_prefixes(module), count))
+        sizes.update(dict.fromkeys(numbered_prefixes(module), count))
     large = {prefix for prefix, count in sizes.items() if count >= _BLOCK_NODES}
     lists = Counter(prefix.rpartition(".")[0] for prefix in large)
     repeated = {prefix for prefix in large if lists[prefix.rpartition(".")[0]] > 1}
     blocks = {
-        module: max(repeated.intersection(_numbered_prefixes(module)), key=len, default="")
+        module: max(repeated.intersection(numbered_prefixes(module)), key=len, default="")
         for module in modules
     }
     places: dict[fx.Node, tuple[str, str]] = {}

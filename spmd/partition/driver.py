@@ -42,7 +42,7 @@ class Partitioned:
 
 def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
-    graph = _copy(gm.graph)
+    graph = ir.copy_graph(gm.graph)
     split = search(graph, axes)
     layout = Layout(graph, axes, split.weights)
     plan = propagate(graph, layout) if layout.work is None else share_work(graph, layout, split)
@@ -70,10 +70,3 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
         list(plan.fallbacks),
         functools.partial(ragged_problem, plan, reshards) if can_be_ragged else _no_problem,
     )
-
-
-def _copy(graph: fx.Graph) -> fx.Graph:
-    copy, nodes = fx.Graph(), {}  # type: ignore[var-annotated]
-    for node in graph.nodes:
-        nodes[node] = copy.node_copy(node, nodes.__getitem__)
-    return copy

@@ -12,6 +12,7 @@ from torch import fx
 from spmd._torch.tracing import graph_module
 from spmd.errors import SpmdError
 from spmd.fx import get_output_node
+from spmd.ir import copy_graph
 from spmd.passes.activations import repeat_marked
 from spmd.passes.coalesce import coalesce_collectives
 from spmd.passes.compute import COMPUTE_PASSES
@@ -69,11 +70,7 @@ def lowering_context(context: Context) -> Context:
 
 
 def copy_module(gm: fx.GraphModule) -> fx.GraphModule:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in gm.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    return graph_module(graph, gm)
+    return graph_module(copy_graph(gm.graph), gm)
 
 
 def interface(graph: fx.Graph) -> tuple[int, int]:

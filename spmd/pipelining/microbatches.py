@@ -96,13 +96,6 @@ def is_each(node: fx.Node) -> bool:
     return bool(node.meta.get("each"))
 
 
-def copied(graph: fx.Graph) -> fx.Graph:
-    copy, nodes = fx.Graph(), {}  # type: ignore[var-annotated]
-    for node in graph.nodes:
-        nodes[node] = copy.node_copy(node, nodes.__getitem__)
-    return copy
-
-
 def descendants(graph: fx.Graph, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:
     """The sources, and all that is computed from them."""
     found: set[fx.Node] = set()
@@ -184,7 +177,7 @@ def _combine(value: fx.Node, how: Combine, val: Any) -> fx.Node:
 
 def whole_batch(graph: fx.Graph, is_foreign: Callable[[fx.Node], bool]) -> fx.Graph:
     """One microbatch, which any step allows. What follows an update is left outside the loop."""
-    graph = copied(graph)
+    graph = ir.copy_graph(graph)
     learned = descendants(graph, _is_learned)
     of_batch = descendants(graph, lambda node: _role(node) is Role.BATCH)
     needed = ancestors(graph, lambda n: origin(n).phase == "backward" and not is_collective(n))
@@ -214,7 +207,7 @@ class Microbatches:
 
     def __init__(self, graph: fx.Graph, sizes: Sequence[int]) -> None:
         self._sizes = list(sizes)
-        graph = copied(graph)
+        graph = ir.copy_graph(graph)
         self._prepare(graph)
         plan = self._plan = propagate(graph, Layout(graph, [self._axis(0)]))
         for step in plan.steps.values():

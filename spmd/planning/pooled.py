@@ -21,7 +21,7 @@ from spmd.partition.layout import Layout as Placed
 from spmd.partition.placement import Shard
 from spmd.partition.propagate import propagate
 from spmd.passes.nodes import insert_call
-from spmd.pipelining.microbatches import copied, take_rows
+from spmd.pipelining.microbatches import take_rows
 from spmd.planning.layouts import Layout
 from spmd.ranks import channel, lost_ranks_explained
 from spmd.runtime.agreement import digest
@@ -138,7 +138,7 @@ def _batch_shards(graph: fx.Graph) -> dict[int, Shard]:
     ]
     if not returned:
         return {}
-    graph = copied(graph)
+    graph = ir.copy_graph(graph)
     for node, info in ir.inputs(graph).items():
         node.meta.pop("placements", None)
         if info.role is ir.Role.BATCH and info.batch_dim is not None:

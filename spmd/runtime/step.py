@@ -122,22 +122,22 @@ class Step:
 
     def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
         with profiled(self._name):
-            return self._call(args, kwargs, last)
+            arguments = self.named(args)
+            if arguments.keys() & kwargs.keys():
+                return self.fn(*args, **kwargs)  # for Python's own error
+            arguments.update(kwargs)
+            return self._call(arguments, len(args), last)
 
     def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
         names = [*self._names, *(f"args[{i}]" for i in range(len(self._names), len(args)))]
         return dict(zip(names, args, strict=False))
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
-        arguments = self.named(args)
-        if arguments.keys() & kwargs.keys():
-            return self.fn(*args, **kwargs)  # for Python's own error
-        arguments.update(kwargs)
+    def _call(self, arguments: dict[str, Any], positional: int, last: bool) -> Any:
         if not self._entries:
             ensure_process_group()
         self.tuning.count_call()
         self._calls += 1
-        match, is_last_anywhere = self._agreed(arguments, len(args), last)
+        match, is_last_anywhere = self._agreed(arguments, positional, last)
         if deferred.pending:  # a program takes up its own where it needs the result
             with lost_ranks_explained():
                 deferred.flush(but=match and getattr(match[0].program.executable, "tail", None))
@@ -146,7 +146,7 @@ class Step:
             if self.latest is not None and self.latest[0].captured.runs_once:
                 self.latest = None  # or it would outlast the making of its successor
             with _no_garbage_collection():
-                match = self._negotiate(arguments, len(args))
+                match = self._negotiate(arguments, positional)
         entry, values = match
         program = entry.program
         self._entries.remove(entry)

@@ -9,6 +9,7 @@ Peak memory is read from Linux's /proc.
 from __future__ import annotations
 
 import argparse
+import functools
 import json
 import re
 import shutil
@@ -27,6 +28,7 @@ import transformers
 from torch import nn
 
 import spmd
+from benchmarks.ranks import launch
 from benchmarks.workloads import train_step
 
 
@@ -102,9 +104,8 @@ def race(model: nn.Module, opt: torch.optim.Optimizer, folder: Path, rounds: int
     return seconds
 
 
-def run(rank: int, options: argparse.Namespace, folder: Path) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=options.ranks)
+def run(folder: Path, options: argparse.Namespace, scratch: str) -> None:
+    rank = dist.get_rank()
     model = build(options.layers)
     count = sum(parameter.numel() for parameter in model.parameters())
     idle = resident("VmRSS")
@@ -122,7 +123,6 @@ def run(rank: int, options: argparse.Namespace, folder: Path) -> None:
         shutil.rmtree(folder / "first")
         shutil.rmtree(folder / "weights")
     seconds = race(model, opt, folder, options.rounds)
-    dist.destroy_process_group()
     if rank:
         return
     whole = count * 4 * 3  # float32 parameters, and AdamW's two moments
@@ -151,7 +151,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as name:
         folder = Path(name).resolve()
         write_weights(folder / "weights", options.layers)
-        torch.multiprocessing.spawn(run, (options, folder), nprocs=options.ranks)
+        launch(functools.partial(run, folder), options, options.ranks)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 import spmd
 from benchmarks import zoo
+from benchmarks.ranks import say_row
 
 STEPS = 3
 MODES = {
@@ -69,14 +70,10 @@ def main() -> None:
     names = parser.parse_args().models
     dist.init_process_group("gloo")
 
-    def show(*cells: str) -> None:
-        if dist.get_rank() == 0:
-            print(f"| {' | '.join(cells)} |", flush=True)
-
-    show("Model", *MODES)
-    show(*["---"] * (1 + len(MODES)))
+    say_row("Model", *MODES)
+    say_row(*["---"] * (1 + len(MODES)))
     for name in names:
-        show(name, *(_cell(name, mode) for mode in MODES))
+        say_row(name, *(_cell(name, mode) for mode in MODES))
     dist.destroy_process_group()
 
 

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,13 +22,13 @@ from torch.distributed import pipelining
 
 import spmd
 from benchmarks import memory
-from benchmarks.race import LOSS_TOLERANCE, over_ranks, take_turns
+from benchmarks.race import WARM_UP, check_losses, over_ranks, take_turns
+from benchmarks.ranks import launch, say_row
 from benchmarks.workloads import WORKLOADS, Batch, train_step
 from spmd.pipelining import SplitPoint
 from spmd.pipelining.schedules import SCHEDULES
 
 RANKS = 2
-WARM_UP = 3
 Trainer = Callable[[Batch], float]
 
 
@@ -161,14 +159,9 @@ def batch_of(name: str, seed: int, microbatches: int) -> Batch:
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 
-def say(*cells: object) -> None:
-    if dist.get_rank() == 0:
-        print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
 def speed(args: argparse.Namespace) -> None:
     peers = ["torch", "torch, compiled"][: 1 + args.compiled]
-    say("model", "schedule", "spmd, ms", *(f"{peer}, ms (ratio)" for peer in peers))
+    say_row("model", "schedule", "spmd, ms", *(f"{peer}, ms (ratio)" for peer in peers))
     for name, schedule in itertools.product(args.workloads, args.schedules):
         count = args.microbatches
         trainers = {"spmd": with_spmd(name, schedule=schedule, microbatches=count)}
@@ -180,15 +173,13 @@ def speed(args: argparse.Namespace) -> None:
             for key, trainer in trainers.items()
         }
         take_turns(trainers, batches[WARM_UP:], rows)
+        check_losses(WORKLOADS[name], rows)
         ours, cells = over_ranks(rows["spmd"]["seconds"]), []
         for peer in list(rows)[1:]:
-            pairs = zip(rows["spmd"]["losses"], rows[peer]["losses"], strict=True)
-            if not all(abs(a / b - 1) < LOSS_TOLERANCE for a, b in pairs):
-                raise SystemExit(f"The losses of spmd and {peer} differ:\n{rows}")
             theirs = over_ranks(rows[peer]["seconds"])
             ratio = statistics.median(a / b for a, b in zip(theirs, ours, strict=True))
             cells.append(f"{1e3 * statistics.median(theirs):.0f} ({ratio:.2f})")
-        say(name, schedule, f"{1e3 * statistics.median(ours):.0f}", *cells)
+        say_row(name, schedule, f"{1e3 * statistics.median(ours):.0f}", *cells)
 
 
 def balance(args: argparse.Namespace) -> None:
@@ -197,7 +188,9 @@ def balance(args: argparse.Namespace) -> None:
     Moving the cut makes one stage slower and the other faster, so the best cut is the one whose
     neighbours are both worse.
     """
-    say("model", "blocks on stage 0", "stage 0, ms", "stage 1, ms", "slowest over the best cut's")
+    say_row(
+        "model", "blocks on stage 0", "stage 0, ms", "stage 1, ms", "slowest over the best cut's"
+    )
     for name in args.workloads:
         count, path = args.microbatches, ANATOMIES[name].blocks
         batch, automatic = batch_of(name, 0, count), with_spmd(name, microbatches=count)
@@ -221,11 +214,11 @@ def balance(args: argparse.Namespace) -> None:
         best = min(map(max, stages.values()))
         for cut, seconds in stages.items():
             label = f"{cut} (automatic)" if cut == chosen else cut
-            say(name, label, *(f"{1e3 * s:.0f}" for s in seconds), f"{max(seconds) / best:.2f}")
+            say_row(name, label, *(f"{1e3 * s:.0f}" for s in seconds), f"{max(seconds) / best:.2f}")
 
 
 def peaks(args: argparse.Namespace) -> None:
-    say("model", "schedule", "microbatches", "stage 0, MiB", "stage 1, MiB")
+    say_row("model", "schedule", "microbatches", "stage 0, MiB", "stage 1, MiB")
     for name, schedule, count in itertools.product(args.workloads, args.schedules, (4, 8, 16)):
         trainer = with_spmd(name, "eager", schedule=schedule, microbatches=count)
         batch = batch_of(name, 0, count)
@@ -234,18 +227,15 @@ def peaks(args: argparse.Namespace) -> None:
         before = memory.settled()
         grown = memory.peak_during(lambda: trainer(batch)) - before  # noqa: B023
         stages = over_ranks([grown * (dist.get_rank() == rank) for rank in range(RANKS)])
-        say(name, schedule, count, *(f"{each / 2**20:.0f}" for each in stages))
+        say_row(name, schedule, count, *(f"{each / 2**20:.0f}" for each in stages))
 
 
 MEASURES = {"speed": speed, "balance": balance, "memory": peaks}
 
 
-def run_rank(rank: int, args: argparse.Namespace, scratch: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=RANKS)
+def run_rank(args: argparse.Namespace, scratch: str) -> None:
     for measure in args.measures:
         MEASURES[measure](args)
-    dist.destroy_process_group()
 
 
 def main() -> None:
@@ -261,9 +251,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.steps < 1 or args.microbatches < RANKS:
         parser.error(f"--steps must be at least 1, and --microbatches at least {RANKS}")
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run_rank, (args, scratch), nprocs=RANKS)
+    launch(run_rank, args, RANKS)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
-import os
 import statistics
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +24,8 @@ from torch.optim import AdamW
 
 import spmd
 from benchmarks.contenders import INDUCTOR, RATE, Trainer
-from benchmarks.race import LOSS_TOLERANCE, WARM_UP, over_ranks, take_turns
+from benchmarks.race import WARM_UP, check_losses, over_ranks, take_turns
+from benchmarks.ranks import launch, say_row
 from benchmarks.workloads import WORKLOADS, Batch, Workload, train_step
 from spmd.sharded import local
 
@@ -103,9 +102,7 @@ CONTENDERS: dict[str, Callable[[Workload], Trainer]] = {
 }
 
 
-def race(rank: int, args: argparse.Namespace, scratch: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=args.ranks)
+def race(args: argparse.Namespace, scratch: str) -> None:
     workload = WORKLOADS["llama"]
     batches = [workload.batch(step) for step in range(WARM_UP + args.steps)]
     trainers = {name: CONTENDERS[name](workload) for name in args.contenders}
@@ -116,20 +113,15 @@ def race(rank: int, args: argparse.Namespace, scratch: str) -> None:
     take_turns(trainers, batches[WARM_UP:], rows)
     seconds = {name: over_ranks(row["seconds"]) for name, row in rows.items()}
     first = args.contenders[0]
-    for name, row in rows.items():
-        pairs = zip(row["losses"], rows[first]["losses"], strict=True)
-        if not all(abs(a / b - 1) <= LOSS_TOLERANCE for a, b in pairs):
-            raise SystemExit(f"The losses of {name} and {first} differ:\n{rows}")
+    check_losses(workload, rows)
     whole = sum(p.nbytes for p in workload.model().parameters())
-    if rank == 0:
-        print(f"| Contender | Median step, ms | Speed over {first} | Parameters on a rank |")
-        print("|---|---|---|---|")
-        for name, times in seconds.items():
-            ratio = statistics.median(a / b for a, b in zip(seconds[first], times, strict=True))
-            kept = sum(local(p).nbytes for p in trainers[name].model.parameters())
-            median = statistics.median(times) * 1e3
-            print(f"| {name} | {median:.0f} | {ratio:.2f} | {kept / whole:.3f} |")
-    dist.destroy_process_group()
+    say_row("Contender", "Median step, ms", f"Speed over {first}", "Parameters on a rank")
+    say_row(*["---"] * 4)
+    for name, times in seconds.items():
+        ratio = statistics.median(a / b for a, b in zip(seconds[first], times, strict=True))
+        kept = sum(local(p).nbytes for p in trainers[name].model.parameters())
+        median = statistics.median(times) * 1e3
+        say_row(name, f"{median:.0f}", f"{ratio:.2f}", f"{kept / whole:.3f}")
 
 
 def main() -> None:
@@ -141,9 +133,7 @@ def main() -> None:
     if args.steps < 2:
         parser.error("--steps must be at least 2")
     args.contenders = list(dict.fromkeys(args.contenders))
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(race, (args, scratch), nprocs=args.ranks)
+    launch(race, args, args.ranks)
 
 
 if __name__ == "__main__":

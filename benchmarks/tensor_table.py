@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 import spmd
 from benchmarks import zoo
+from benchmarks.ranks import say_row
 from spmd.sharded import whole
 
 STEPS = 5
@@ -142,15 +143,11 @@ def main() -> None:
     dist.init_process_group("gloo")
     warnings.filterwarnings("ignore", "TensorParallel keeps")
 
-    def show(*cells: str) -> None:
-        if dist.get_rank() == 0:
-            print(f"| {' | '.join(cells)} |", flush=True)
-
     columns = [(layout, optimizer) for layout in args.layouts for optimizer in args.optimizers]
-    show("Model", *map(", ".join, columns))
-    show(*["---"] * (1 + len(columns)))
+    say_row("Model", *map(", ".join, columns))
+    say_row(*["---"] * (1 + len(columns)))
     for name in args.models:
-        show(name, *(f"{difference(name, *column, args.backend):.0e}" for column in columns))
+        say_row(name, *(f"{difference(name, *column, args.backend):.0e}" for column in columns))
     dist.destroy_process_group()
 
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from spmd._torch import dtensor
+from spmd._torch.subclasses import no_torch_function
 
 
 def wrap(
@@ -32,16 +33,26 @@ def _marked(tensor: Any) -> Any:
 class StridedDTensor(DTensor):
     __slots__ = ()
 
-    # A state dict holds detached tensors, and a deep copy needs a clone of the same class.
-    def detach(self) -> Tensor:
-        return _marked(super().detach())
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """What is made from it, such as a cast, must not be a plain DTensor either."""
+        if not all(issubclass(cls, each) for each in types):
+            return NotImplemented
+        with no_torch_function():
+            result = func(*args, **(kwargs or {}))
+        for each in result if isinstance(result, list | tuple) else (result,):
+            if type(each) is DTensor:
+                _marked(each)
+        return result
 
+    # A deep copy needs a clone of the same class, and makes it where the hook above is off.
     def clone(self, **options: Any) -> Tensor:  # type: ignore[override]
         return _marked(super().clone(**options))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A file holds a plain DTensor, which `torch.load` accepts with `weights_only`."""
-        plain = super().detach().requires_grad_(self.requires_grad)
+        plain = self.detach().requires_grad_(self.requires_grad)
+        plain.__class__ = DTensor
         plain.__dict__.update(self.__dict__)
         return plain.__reduce_ex__(protocol)
 

@@ -203,6 +203,13 @@ def test_fused_weights_work_with_torchs_own_ways_to_save(ranks, tmp_path):
         dcp.save({"model": nano().state_dict()}, checkpoint_id=tmp_path / "whole")
         dcp.load({"model": model.state_dict()}, checkpoint_id=tmp_path / "whole")
         assert_same(snapshot(copy.deepcopy(model)), snapshot(nano()), 0)
+        cast = {key: (value.to(torch.float32) * 2) for key, value in model.state_dict().items()}
+        dcp.save({"model": cast}, checkpoint_id=tmp_path / "cast")
+        loaded = {key: torch.empty(value.shape) for key, value in cast.items()}
+        dcp.load({"model": loaded}, checkpoint_id=tmp_path / "cast")
+        assert_same(
+            loaded, {key: 2 * value for key, value in nano().float().state_dict().items()}, 0
+        )
         torch.save(model.state_dict(), path := tmp_path / f"{dist.get_rank()}.pt")
         assert_same(snapshot(torch.load(path)), snapshot(nano().state_dict()), 0)
 

@@ -90,3 +90,7 @@ def forward_pre_hooks(module: nn.Module) -> list[Any]:
 
 def load_pre_hooks(module: nn.Module) -> list[Any]:
     return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
+
+
+def optimizer_load_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
+    return list(optimizer._optimizer_load_state_dict_pre_hooks.values())

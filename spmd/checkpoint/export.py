@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from spmd.checkpoint.holders import Held, holders
-from spmd.checkpoint.objects import arrive
+from spmd.deferred import arrive
 from spmd.sharded import needs_sync, sources, whole
 
 _ACTIVITY = "spmd.full_state_dict"

@@ -19,7 +19,6 @@ from spmd.checkpoint.background import finish_last
 from spmd.checkpoint.folder import Checkpoint
 from spmd.checkpoint.objects import (
     StrPath,
-    arrive,
     checked_arguments,
     kind_of,
     parameter_names,
@@ -29,6 +28,7 @@ from spmd.checkpoint.objects import (
     state_of,
 )
 from spmd.checkpoint.weights import Weights, check_shape, listed, overwrite
+from spmd.deferred import arrive
 from spmd.errors import CheckpointError
 from spmd.ranks import Channel
 from spmd.sharded import current, follow_successors, sources, stages

@@ -14,34 +14,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from spmd import deferred
 from spmd.errors import RankError
-from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained, name_ranks
+from spmd.ranks import Channel, name_ranks
 from spmd.sharded import current
 
-ARRIVAL_SECONDS = 60.0
-
 StrPath = str | os.PathLike[str]
-
-
-def arrive(activity: str, timeout: float | None = None) -> Channel:
-    """Waits for every rank to make the same call.
-
-    Rank 0 gives up soon, since it is the one that makes such a call alone by mistake. The others
-    wait as long as the process group would, since it is also the one with extra work to do first.
-    """
-    ensure_process_group()
-    control = channel()
-    if timeout is None and control.rank == 0:
-        timeout = min(ARRIVAL_SECONDS, control.timeout)
-    try:
-        control.exchange(activity, [], timeout=timeout)
-    except RankError as error:
-        error.args = (f"{activity} must be called on every rank. {error}",)
-        raise
-    with lost_ranks_explained():
-        deferred.flush()
-    return control
 
 
 def require_same(control: Channel, activity: str, what: str, value: Any) -> None:

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from spmd.checkpoint import files
 from spmd.checkpoint.conversions import under_own_names
-from spmd.checkpoint.objects import StrPath, arrive
+from spmd.checkpoint.objects import StrPath
 from spmd.checkpoint.weights import Weights, check_shape, listed
+from spmd.deferred import arrive
 from spmd.errors import CheckpointError
 from spmd.sharded.sources import Source, slots
 

@@ -20,13 +20,13 @@ from spmd.checkpoint.export import held_in
 from spmd.checkpoint.holders import Held, holders
 from spmd.checkpoint.objects import (
     StrPath,
-    arrive,
     checked_arguments,
     kind_of,
     parameter_names,
     random_state,
     state_of,
 )
+from spmd.deferred import arrive
 from spmd.errors import CheckpointError
 from spmd.mesh import ranks_along
 from spmd.ranks import Channel

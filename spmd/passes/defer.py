@@ -38,6 +38,10 @@ class Tail:
         self._inputs: list[Any] | None = None
         self._versions: list[tuple[Tensor, int]] = []
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._inputs is not None
+
     def watch(self, parameters: Sequence[Tensor]) -> None:
         self._versions = [(p, version(p)) for p in parameters if not p.is_inference()]
 

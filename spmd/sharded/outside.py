@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from spmd import deferred
 from spmd._torch.dtensor import (
     forward_pre_hooks,
     is_tracing,
@@ -147,6 +148,7 @@ class _Call(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def start(self) -> None:
+        deferred.before_call()
         _thread.call = self.__enter__()
 
     def finish(self, output: Any) -> Any:
@@ -215,6 +217,7 @@ class _Generate:
 
 def _before_load(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Lays out what `load_state_dict` was given like the tensors that it goes into."""
+    deferred.before_load()
     for name, tensor in own_tensors(module):
         given = state.get(prefix + name)
         if isinstance(given, Tensor) and given.shape == tensor.shape:

@@ -157,7 +157,7 @@ def test_save_on_rank_zero_alone_says_so(tmp_path):
                 pytest.MonkeyPatch.context() as patch,
                 pytest.raises(spmd.RankError, match=f"{message}.* rank 1 did not come within 0.5"),
             ):
-                patch.setattr("spmd.checkpoint.objects.ARRIVAL_SECONDS", 0.5)
+                patch.setattr("spmd.deferred.ARRIVAL_SECONDS", 0.5)
                 spmd.save(tmp_path, {})
         dist.barrier()
 

@@ -1,6 +1,6 @@
 """A compiler for distributed PyTorch training."""
 
-from spmd import fx, passes
+from spmd import fx, passes, pipelining
 from spmd.api import COMPILED_OBJECT_KEY, compile
 from spmd.checkpoint import full_state_dict, load, load_pretrained, save
 from spmd.errors import CheckpointError, PartitionError, RankError, SpmdError, TraceError
@@ -43,6 +43,7 @@ __all__ = [
     "load_pretrained",
     "override_placements",
     "passes",
+    "pipelining",
     "plan",
     "register_rule",
     "save",

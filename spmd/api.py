@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from spmd import backends
 from spmd.capture.trace import is_tracing
+from spmd.errors import SpmdError
 from spmd.modes import DTensorExpandMode, ParallelMode
 from spmd.override import Override
 from spmd.passes import GraphModuleTransformation, Pass, registry
@@ -98,18 +99,21 @@ def compile(  # type: ignore[misc]
     def decorate(fn: Callable[..., R]) -> Callable[..., R]:
         _check_step(fn, dims)
         mode = parallel_mode or DTensorExpandMode()
-        runner, extra = backends.resolve(backend), ready.passes if ready else []
-        runner = ready.configure(runner) if ready else runner
+        runner, extra = backends.resolve(backend), ready._passes if ready else []
+        runner = ready._configure(runner) if ready else runner
         options = Options(mode, runner, overrides, gm_transformation)
         later = [(count, [*extra, *each]) for count, each in stages]
         tuning = Tuning([*extra, *listed], later, budget, folder)
         kind = AutoStep if isinstance(mode, AutoParallel) else Step
         step = kind(fn, options, dims, recompile_limit, tuning)
+        is_tuned = bool(extra or listed or stages or budget)
 
         @functools.wraps(fn)
         def compiled(*args: Any, last_train_step: bool = False, **kwargs: Any) -> R:
             if is_tracing():  # part of another compiled step
                 return fn(*args, **kwargs)
+            if is_tuned and step.compiled is None:
+                _check_tunable(mode)
             try:
                 return step(args, kwargs, last_train_step)
             finally:
@@ -120,6 +124,15 @@ def compile(  # type: ignore[misc]
         return compiled
 
     return decorate if bare is None else decorate(bare)
+
+
+def _check_tunable(mode: ParallelMode) -> None:
+    """Before the model is cut, and long before a schedule's stage is due."""
+    if (ranks := mode._pipeline_ranks()) > 1:
+        raise SpmdError(
+            "`passes`, `schedule` and `memory_budget` need the whole step as one graph, but "
+            f"{mode!r} cuts it over {ranks} ranks.\n  Leave them out, or use another mode."
+        )
 
 
 def _overrides(given: Any) -> tuple[Override, ...]:

@@ -135,7 +135,7 @@ def _is_torchs(function: Any) -> bool:
     return (getattr(function, "__module__", None) or "").split(".")[0] in ("torch", "_operator")
 
 
-def release(value: Any) -> None:
+def _release(value: Any) -> None:
     """Frees a tensor's memory, unless it needs a gradient or another tensor still uses it."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.requires_grad:
         return
@@ -169,4 +169,4 @@ def add_free_activations(graph: fx.Graph, activation_node_names: Iterable[str]) 
             places.append((node, _past_placeholders(last).next))
     for node, place in places:  # views first, as they would keep their base's memory in use
         with graph.inserting_before(place):
-            graph.call_function(release, (node,)).meta["eager"] = True
+            graph.call_function(_release, (node,)).meta["eager"] = True

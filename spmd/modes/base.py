@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import fx
@@ -13,8 +13,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd import mesh as meshes
 from spmd.errors import PartitionError
 from spmd.partition import Axis, Partitioned, Strategy, partition
-
-GraphPass = Callable[[fx.GraphModule], fx.GraphModule]
 
 
 class ParallelMode(abc.ABC):
@@ -93,14 +91,16 @@ class ParallelMode(abc.ABC):
         """What each dimension of the mesh does."""
         return [Strategy("own")] * ndim
 
+    def _pipeline_ranks(self) -> int:
+        """How many ranks the step is cut over."""
+        return 1
+
     def _data_dims(self, mesh: DeviceMesh) -> list[int]:
         return [d for d, s in enumerate(self._strategies(mesh.ndim)) if s.batches != "same"]
 
 
 class PlacingMode(ParallelMode):
     """A mode that is no more than a strategy for each mesh dimension."""
-
-    custom_passes: GraphPass | None = None
 
     def partition(self, gm: fx.GraphModule) -> Partitioned:
         mesh = self.mesh
@@ -122,12 +122,4 @@ class PlacingMode(ParallelMode):
         ]
 
     def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
-        if self.custom_passes is None:
-            return gm
-        result = self.custom_passes(gm)
-        if not isinstance(result, fx.GraphModule):
-            raise TypeError(
-                f"`custom_passes` must return the GraphModule, not {type(result).__name__}."
-            )
-        result.recompile()
-        return result
+        return gm

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd.modes.base import GraphPass, PlacingMode
+from spmd.modes.base import PlacingMode
 from spmd.partition import Batches, Strategy, Style
+
+GraphPass = Callable[[fx.GraphModule], fx.GraphModule]
 
 _STYLES: dict[str, Style] = {
     "default": "shard_update",
@@ -57,6 +60,17 @@ class _DataMode(PlacingMode):
         inner = Strategy(self._batches, _STYLES[self.parallel_style], self.reduce_dtype)
         # As in hybrid sharding, state is sharded along the last dimension, where links are fastest.
         return [*[replace(inner, style="replicate")] * (ndim - 1), inner]
+
+    def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:
+        if self.custom_passes is None:
+            return gm
+        result = self.custom_passes(gm)
+        if not isinstance(result, fx.GraphModule):
+            raise TypeError(
+                f"`custom_passes` must return the GraphModule, not {type(result).__name__}."
+            )
+        result.recompile()
+        return result
 
     def __repr__(self) -> str:
         size = "" if self._sizes[0] is None or self._given_mesh else f", size={self._sizes[0]}"

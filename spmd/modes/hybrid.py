@@ -57,6 +57,9 @@ class Hybrid(PlacingMode):
     def _strategies(self, ndim: int) -> Sequence[Strategy]:
         return [mode._strategies(1)[0] for mode in self.modes]
 
+    def _pipeline_ranks(self) -> int:
+        return self.mesh.size(self._pipeline) if self._pipeline is not None and self.mesh else 1
+
     def _axes(self, gm: fx.GraphModule, mesh: DeviceMesh) -> list[Axis]:
         axes = enumerate(super()._axes(gm, mesh))
         return [without_ranks(axis) if dim == self._pipeline else axis for dim, axis in axes]

@@ -65,6 +65,9 @@ class PipelineParallel(PlacingMode):
     def _strategies(self, ndim: int) -> Sequence[Strategy]:
         return [Strategy("same")] * ndim
 
+    def _pipeline_ranks(self) -> int:
+        return self.mesh.size() if self.mesh else 1
+
     def _axes(self, gm: fx.GraphModule, mesh: DeviceMesh) -> list[Axis]:
         return [without_ranks(axis) for axis in super()._axes(gm, mesh)]
 

@@ -1,17 +1,16 @@
 """Rewrites of one rank's graph, between the partitioner and the back end."""
 
-from spmd.passes.activations import free_activations
-from spmd.passes.budget import (
+from spmd.passes.public import (
+    Context,
+    Pass,
+    defer_updates,
+    free_activations,
     offload_activations,
     offload_optimizer_state,
     offload_parameters,
-    recompute_activations,
-)
-from spmd.passes.context import Context, Pass
-from spmd.passes.defer import defer_updates
-from spmd.passes.overlap import (
     overlap_collectives,
     prefetch_gathers,
+    recompute_activations,
     selective_gather,
     size_buckets,
 )

@@ -59,10 +59,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Context:
-    """What a pass is told, beside the graph.
-
-    Only `parameters`, `mesh`, `memory_budget` and `profile` are public.
-    """
+    """What the compiler's own passes are told. Users' get the part of it in `public.Context`."""
 
     # A gradient bucket or a gather takes whole blocks until it holds this many bytes. By default
     # it is a share of the model: small models pay for each message, large ones for each byte held.

@@ -164,10 +164,10 @@ class GraphModuleTransformation:
         return gm
 
     @property
-    def passes(self) -> list[Pass]:
+    def _passes(self) -> list[Pass]:
         return [size_buckets, overlap_collectives] if self.enable_graph_optimization else []
 
-    def configure(self, backend: backends.Backend) -> backends.Backend:
+    def _configure(self, backend: backends.Backend) -> backends.Backend:
         made, self._is_known = _Configured(backend), True
         if self.enable_inductor and made.inner is backends.eager:
             made.inner = backends.resolve("inductor")

@@ -10,34 +10,27 @@ from torch import fx
 
 from spmd import ir
 from spmd.fx import get_output_node
-from spmd.passes import activations, budget, defer, overlap
+from spmd.passes import public
 from spmd.passes.context import Context, Pass
 from spmd.passes.pipeline import interface, verify
 from spmd.passes.prepare import fill_in_meta, kind_of
 
-BUILT_IN: tuple[Pass, ...] = (
-    overlap.size_buckets,
-    overlap.overlap_collectives,
-    overlap.prefetch_gathers,
-    overlap.selective_gather,
-    activations.free_activations,
-    budget.recompute_activations,
-    budget.offload_activations,
-    budget.offload_optimizer_state,
-    budget.offload_parameters,
-    defer.defer_updates,
-)
-_named: dict[str, Pass] = {each.__name__: each for each in BUILT_IN}
+# Names are the process's, as a custom op's are: the public `register_compile_pass` takes no step.
+_named: dict[str, public.Pass] = {each.__name__: each for each, _ in public.BUILT_IN}
 
 
-def register_compile_pass(name: str, fn: Pass) -> None:
+def register_compile_pass(name: str, fn: public.Pass) -> None:
     """Lets `passes=` and `schedule=` take `fn` by this name, in place of any earlier of yours."""
     if not isinstance(name, str) or not name:
         raise TypeError(f"`name` must be a string that is not empty, not {name!r}.")
     _check_function(fn, "`fn`")
-    if _named.get(name) in BUILT_IN and _named[name] is not fn:
+    if _built_in(_named.get(name)) and _named[name] is not fn:
         raise ValueError(f"{name!r} is the name of a built-in pass. Choose another `name`.")
     _named[name] = fn
+
+
+def _built_in(fn: Any) -> Pass | None:
+    return next((inner for offered, inner in public.BUILT_IN if offered is fn), None)
 
 
 def _check_function(fn: Any, what: str) -> None:
@@ -66,7 +59,7 @@ def resolve(given: Any, argument: str) -> list[Pass]:
                 f"{', '.join(_named)}. Add yours with spmd.passes.register_compile_pass."
             )
     found = [(each, _named[each]) if isinstance(each, str) else (None, each) for each in given]
-    return [fn if fn in BUILT_IN else _checked(fn, name) for name, fn in found]
+    return [_built_in(fn) or _checked(fn, name) for name, fn in found]
 
 
 def resolve_schedule(given: Any) -> list[tuple[int, list[Pass]]]:
@@ -83,7 +76,7 @@ def resolve_schedule(given: Any) -> list[tuple[int, list[Pass]]]:
     return sorted(stages, key=lambda stage: stage[0])
 
 
-def _checked(fn: Pass, name: str | None) -> Pass:
+def _checked(fn: public.Pass, name: str | None) -> Pass:
     """A user's pass, after which the graph is brought back to what the other passes rely on."""
 
     @functools.wraps(fn)
@@ -92,7 +85,7 @@ def _checked(fn: Pass, name: str | None) -> Pass:
         ends = [dict(node.meta) for node in (*ir.placeholders(gm.graph), output)]
         results = _results(gm)
         before = {node: (node.target, node.args, node.kwargs) for node in gm.graph.nodes}
-        returned = fn(gm, context)
+        returned = fn(gm, public.Context(context))
         if returned is not None and not isinstance(returned, fx.GraphModule):
             return returned  # for the pipeline's own error
         gm = gm if returned is None else returned

@@ -49,13 +49,16 @@ class Pipe(nn.Module):
                 values = stage.gm(*map(traced.value, stage.held), *values)
         return traced.result(values)
 
-    def get_stage_module(self, stage_index: int) -> nn.Module:
+    def get_stage_module(self, i: int) -> nn.Module:
         """It shares the module's parameters and buffers, under their original names."""
-        if type(stage_index) is not int or not 0 <= stage_index < self.num_stages:
+        return self._stage(i, "i")
+
+    def _stage(self, index: int, argument: str) -> nn.Module:
+        if type(index) is not int or not 0 <= index < self.num_stages:
             raise ValueError(
-                f"`stage_index` must be from 0 to {self.num_stages - 1}, not {stage_index!r}."
+                f"`{argument}` must be from 0 to {self.num_stages - 1}, not {index!r}."
             )
-        return self._stages[stage_index]
+        return self._stages[index]
 
     def info(self) -> PipeInfo:
         return PipeInfo(self._traces[0].gm.graph, self.num_stages, self._loss_path is not None)
@@ -83,7 +86,7 @@ class Pipe(nn.Module):
         """Moves one stage to `device`, for a schedule of `torch.distributed.pipelining` to run."""
         from spmd.pipelining.scheduled import Copies, ScheduledStage  # torch's import is slow
 
-        module, traced = self.get_stage_module(stage_index), self._traces[0]
+        module, traced = self._stage(stage_index, "stage_index"), self._traces[0]
         if not dist.is_initialized():
             raise RuntimeError("build_stage needs a process group. Call init_process_group first.")
         if self._copies is None:

@@ -15,11 +15,11 @@ class PipeSequential(nn.Sequential):
     """A `Sequential` with a cut between each child and the next."""
 
     @classmethod
-    def from_sequential(cls, sequential: nn.Sequential) -> PipeSequential:
+    def from_sequential(cls, seq: nn.Sequential) -> PipeSequential:
         """Shares the children, under the same names."""
-        if not isinstance(sequential, nn.Sequential):
-            raise TypeError(f"`sequential` must be a Sequential, not {type(sequential).__name__}.")
-        children = sequential.named_modules(remove_duplicate=False)
+        if not isinstance(seq, nn.Sequential):
+            raise TypeError(f"`seq` must be a Sequential, not {type(seq).__name__}.")
+        children = seq.named_modules(remove_duplicate=False)
         return cls(OrderedDict((name, each) for name, each in children if name and "." not in name))
 
     def forward(self, input: Any) -> Any:

@@ -11,14 +11,15 @@ from torch import nn
 import spmd
 from spmd import deferred, passes
 from spmd.passes import exchanges, store
+from spmd.passes.context import Context
 from spmd.passes.nodes import phase
-from spmd.passes.registry import BUILT_IN
+from spmd.passes.public import BUILT_IN
 from spmd.runtime.executable import Executable
 from tests import oracle
 from tests.passes.graphs import calls, ops
 
 aten = torch.ops.aten
-EXACT = [each for each in BUILT_IN if each is not passes.defer_updates]
+EXACT = [each for each, _ in BUILT_IN if each is not passes.defer_updates]
 
 
 class Block(nn.Module):
@@ -64,9 +65,8 @@ def latest():
 
 def small_units():
     """Makes each block of a small model a gather and a bucket of its own."""
-    context = passes.Context
     return mock.patch(
-        "spmd.runtime.tuning.Context", lambda **k: context(bucket_bytes=1, gather_bytes=1, **k)
+        "spmd.runtime.tuning.Context", lambda **k: Context(bucket_bytes=1, gather_bytes=1, **k)
     )
 
 
@@ -271,7 +271,8 @@ def check_deferred(style, folder):
         if call in (3, 5):
             oracle.assert_same(oracle.snapshot(ours), oracle.snapshot(theirs))
     compiled(*ours, *oracle.regression(0, rank))
-    ours[0].load_state_dict(ours[0].state_dict())
+    with torch.no_grad():
+        ours[0].first.weight.zero_()
     with pytest.warns(UserWarning, match="came on top"):
         compiled(*ours, *oracle.regression(0, rank), last_train_step=True)
 

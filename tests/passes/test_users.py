@@ -28,6 +28,17 @@ def test_passes_run_in_order_by_name_or_as_functions():
     assert seen == ["given", "named"]
 
 
+def test_a_pass_sees_only_the_public_context_and_may_hand_it_to_a_built_in_one():
+    def both(gm, context):
+        assert isinstance(context, spmd.passes.Context)
+        seen.append([name for name in dir(context) if not name.startswith("_")])
+        return spmd.passes.recompute_activations(gm, context)
+
+    seen = []
+    oracle.check(build=stateless, calls=2, passes=[both])
+    assert seen == [["memory_budget", "mesh", "parameters", "profile"]]
+
+
 def test_a_returned_module_is_used_even_without_metadata():
     def double_the_result(gm, context):
         assert list(context.parameters.values()) == ["model.weight"] and context.mesh is None

@@ -206,6 +206,24 @@ def test_each_rank_holds_its_stage_and_the_model_stays_usable(ranks):
     ranks(2).run(job)
 
 
+@pytest.mark.parametrize(
+    "options", [{"passes": ["size_buckets"]}, {"schedule": [(9, [])]}, {"memory_budget": "1GiB"}]
+)
+def test_passes_and_budgets_are_refused_before_the_model_is_cut(ranks, options):
+    def job():
+        for mode in (
+            PipelineParallel(),
+            spmd.Hybrid(spmd.DataParallel(size=1), PipelineParallel()),
+        ):
+            model, opt = sgd(Tied(2))
+            step = spmd.compile(parallel_mode=mode, backend="eager", **options)(train)
+            with pytest.raises(spmd.SpmdError, match=f"`{next(iter(options))}`.*over 2 ranks"):
+                step(model, opt, *tokens(0))
+            assert_same(snapshot(model), snapshot(Tied(2)), 0)
+
+    ranks(2).run(job)
+
+
 def test_errors_reach_every_rank_and_change_nothing(ranks):
     def job():
         def run(*batch, **options):

@@ -14,6 +14,11 @@ def _blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page)], ids=lambda p: p.name)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -22,7 +27,22 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     runpy.run_path(str(script), run_name="__main__")
 
 
+def test_the_guide_for_newcomers_runs_on_two_ranks(ranks, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(_blocks(ROOT / "docs" / "migrating.md")))
+
+    def job():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(tmp_path)
+            model = runpy.run_path(str(script), run_name="__main__")["model"]
+        return model.weight.to_local().shape
+
+    assert ranks(2).run(job) == [(2, 8)] * 2
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"

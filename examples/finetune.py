@@ -111,10 +111,13 @@ def load_model(args: argparse.Namespace):
     return model.train(), tokenizer
 
 
+def make_schedule(opt: torch.optim.Optimizer, args: argparse.Namespace):
+    return torch.optim.lr_scheduler.LambdaLR(opt, lambda n: min(1, (n + 1) / (args.warmup + 1)))
+
+
 def make_optimizer(model: nn.Module, args: argparse.Namespace):
     opt = torch.optim.AdamW(model.parameters(), args.lr)
-    warm_up = torch.optim.lr_scheduler.LambdaLR(opt, lambda n: min(1, (n + 1) / (args.warmup + 1)))
-    return opt, warm_up
+    return opt, make_schedule(opt, args)
 
 
 @torch.no_grad()

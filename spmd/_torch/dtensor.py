@@ -57,11 +57,6 @@ def share_hooks(old: Tensor, new: Tensor) -> None:
             setattr(new, table, hooks)
 
 
-def mark_parameter(tensor: Tensor) -> None:
-    """Makes `isinstance(tensor, nn.Parameter)` true of a tensor subclass, in place."""
-    tensor._is_param = True  # type: ignore[attr-defined]
-
-
 def version(tensor: Tensor) -> int:
     return tensor._version
 

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from spmd._torch.dtensor import mark_parameter, release, share_hooks, tree_map_only
+from spmd._torch.dtensor import release, share_hooks, tree_map_only
+from spmd._torch.tracing import mark_parameter
 
 _SUCCESSOR = "_spmd_successor"
 

@@ -13,11 +13,20 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
 from torch.distributed.distributed_c10d import _world
 
+_PLANNED = "planned-"
+
+
+def planned_sharing(name: str) -> bool | None:
+    """Whether a fake group's ranks would share memory. None for a real group."""
+    return name.startswith(f"{_PLANNED}near") if name.startswith(_PLANNED) else None
+
 
 @contextlib.contextmanager
-def fake_group(ranks: Sequence[int], rank: int, backend: str) -> Iterator[str]:
+def fake_group(
+    ranks: Sequence[int], rank: int, backend: str, shares_memory: bool = False
+) -> Iterator[str]:
     """Gives the name of a group that passes for one of that back end. It cannot communicate."""
-    name: Any = f"planned-{uuid.uuid4().hex}"
+    name: Any = f"{_PLANNED}{'near' if shares_memory else 'far'}-{uuid.uuid4().hex}"
     store = dist.HashStore()
     group = dist.ProcessGroup(store, ranks.index(rank), len(ranks))
     tables: list[tuple[Any, Any]] = [

@@ -18,7 +18,7 @@ from spmd._torch.distributed import resolve_group
 from spmd.passes.coalesce import Coalesced
 from spmd.passes.effects import is_collective
 from spmd.passes.exchanges import AllGather, AllReduce, Exchange, ReduceScatter, Split
-from spmd.passes.leases import Lease
+from spmd.passes.leases import Lease, allocate
 from spmd.passes.memory import output_bytes, tensors_in
 
 _SIZES = (2**12, 2**16, 2**19, 2**22)  # beyond these, time grows in proportion
@@ -128,5 +128,5 @@ def _collective(
 
 def _give_memory(exchange: Exchange) -> None:
     for lease in {each for each in vars(exchange).values() if isinstance(each, Lease)}:
-        lease.attach(torch.zeros(lease.nbytes, dtype=torch.uint8, device=lease.device))
+        lease.attach(allocate(lease.nbytes, lease.device, lease.is_shared).zero_())
     exchange.prepare()

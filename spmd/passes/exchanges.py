@@ -1,8 +1,8 @@
 """The collectives of a tuned step. Each moves many tensors at once, in memory that it leases.
 
-On gloo they are built from sends and receives, which are several times faster than its
-reduce-scatter and all-gather, and need no packing for large tensors. Other back ends keep their
-own collectives.
+CPU ranks of one machine read each other's leases. Between machines, on gloo, they are built from
+sends and receives, which are several times faster than its reduce-scatter and all-gather, and need
+no packing for large tensors. Other back ends keep their own collectives.
 """
 
 from __future__ import annotations
@@ -18,12 +18,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd._torch.distributed import resolve_group
+from spmd._torch.fake_groups import planned_sharing
 from spmd._torch.memory import add_all, copy_all, tensor_at
 from spmd.passes.copies import Copies
 from spmd.passes.leases import Lease, aligned, carve
+from spmd.ranks import channel
+from spmd.ranks.neighbours import Window
 
 PIECE_BYTES = 2 * 2**20  # terms of a sum arrive in pieces, and are added while still in cache
 PIECES_IN_FLIGHT = 4
+SHARED_PIECE_BYTES = 2**18  # a sum is written to the peers while it and its terms are in cache
 _FIRST_TAG = 1 << 20  # clear of the tags that users' own sends are likely to have
 
 # Newer versions of torch have renamed these.
@@ -33,6 +37,14 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 def prefers_sends(group: str, device: torch.device) -> bool:
     return device.type == "cpu" and "cpu:gloo" in dist.get_backend_config(resolve_group(group))
+
+
+def shares_memory(group: str, device: torch.device) -> bool:
+    if not prefers_sends(group, device):
+        return False
+    if (planned := planned_sharing(group)) is not None:
+        return planned
+    return channel().neighbours.include(dist.get_process_group_ranks(resolve_group(group)))
 
 
 def _wait(works: Iterable[dist.Work]) -> None:
@@ -73,12 +85,15 @@ class Exchange:
         self.group = group
         self.rank, self.size = resolve_group(group).rank(), resolve_group(group).size()
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
-        self.by_sends = self.size > 1 and prefers_sends(group, self.device)
+        self.by_memory = self.size > 1 and shares_memory(group, self.device)
+        self.by_sends = self.size > 1 and not self.by_memory and prefers_sends(group, self.device)
+        ranks = dist.get_process_group_ranks(resolve_group(group))
+        self._window = Window([ranks[peer] for peer in self.peers])
         self.index = 0  # in its program, which keeps its messages apart from others in flight
         self.then: Sequence[str] = ()  # groups over which the result is summed as well
         self.unleased_bytes = 0  # of scratch that it allocates when it starts
         self._message = message_bytes // self.dtype.itemsize
-        self._piece = PIECE_BYTES // self.dtype.itemsize
+        self._piece = (SHARED_PIECE_BYTES if self.by_memory else PIECE_BYTES) // like.itemsize
         self._stages: Iterator[None] = iter(())
 
     @property
@@ -87,6 +102,7 @@ class Exchange:
 
     def prepare(self) -> None:
         """Make the views of leased memory, once that is attached."""
+        self._window.forget()
 
     def advance(self) -> None:
         next(self._stages, None)
@@ -96,17 +112,18 @@ class Exchange:
             pass
 
     def _lease(self, numel: int) -> Lease:
-        return Lease(numel, self.dtype, self.device)
+        return Lease(numel, self.dtype, self.device, is_shared=self.by_memory)
+
+    def _lend(self, lease: Lease) -> None:
+        self._window.open(channel().neighbours, lease.memory, self.index)
 
     def _offsets(self, lengths: Iterable[int]) -> list[int]:
         """Where each length starts when they are laid end to end, then the total."""
         return [0, *itertools.accumulate(aligned(length, self.dtype) for length in lengths)]
 
-    def _carve_wholes(self, lease: Lease) -> list[Tensor]:
+    def _carve_wholes(self, flat: Tensor) -> list[Tensor]:
         starts = self._offsets(split.numel for split in self.splits)
-        return [
-            carve(lease.memory, at, s.shape) for at, s in zip(starts, self.splits, strict=False)
-        ]
+        return [carve(flat, at, s.shape) for at, s in zip(starts, self.splits, strict=False)]
 
     def _send(self, tensors: Iterable[Tensor], peer: int, tag: int = 0) -> list[dist.Work]:
         group = resolve_group(self.group)
@@ -180,17 +197,35 @@ class AllReduce(Exchange):
         self.unleased_bytes = scratch.nbytes - self.scratch.nbytes
 
     def prepare(self) -> None:
-        self.slots = self._carve_wholes(self.terms)
-        flat = self.terms.memory
-        self._parts = [flat[r * self._part : (r + 1) * self._part] for r in range(self.size)]
-        self._part_pieces = [self._pieces([part]) for part in self._parts]
+        super().prepare()
+        self.slots = self._carve_wholes(self.terms.memory)
+        self._parts = [self._part_of(self.terms.memory, rank) for rank in range(self.size)]
+        self._part_pieces = [self._pieces([part]) for part in self._parts if self.by_sends]
+
+    def _part_of(self, flat: Tensor, rank: int) -> Tensor:
+        return flat[rank * self._part : (rank + 1) * self._part]
+
+    def _aim(self, theirs: list[Tensor]) -> None:
+        parts = [self._part_of(flat, self.rank) for flat in (self.terms.memory, *theirs)]
+        self._sums = list(zip(*(self._pieces([part]) for part in parts), strict=True))
 
     def start(self) -> None:
         self._stages = self._run()
         self.advance()
 
     def _run(self) -> Iterator[None]:
-        if self.by_sends:
+        works = []
+        if self.by_memory:
+            self._lend(self.terms)
+            yield
+            self._window.look(self._aim)
+            for total, *terms in self._sums:
+                for term in terms:
+                    total.add_(term)
+                for term in terms:
+                    term.copy_(total)
+            self._window.leave()
+        elif self.by_sends:
             room = self.scratch.memory
             room = room if len(room) else room.new_empty(self._room)
             adding = self._add_from(self.peers, self._part_pieces[self.rank], room)
@@ -208,6 +243,8 @@ class AllReduce(Exchange):
             yield
         yield
         _wait(works)
+        if self.by_memory:
+            self._window.close()
         yield from self._sum_over(self.then, self.terms.memory)
 
     def finish(self) -> list[Tensor]:
@@ -216,13 +253,13 @@ class AllReduce(Exchange):
 
 
 class _ByRows(Exchange):
-    """An exchange of row shards. Small tensors are packed by rank; without sends, all are."""
+    """An exchange of row shards. Sends pack small tensors by rank, and collectives all."""
 
     def __init__(
         self, splits: Sequence[Split], like: Tensor, group: str, message_bytes: int
     ) -> None:
         super().__init__(splits, like, group, message_bytes)
-        alone = [self.by_sends and split.widest >= self._message for split in self.splits]
+        alone = [self.by_memory or (self.by_sends and s.widest >= self._message) for s in splits]
         self._large = [index for index, is_alone in enumerate(alone) if is_alone]
         self._small = [index for index, is_alone in enumerate(alone) if not is_alone]
         order = self._small + self._large
@@ -251,6 +288,10 @@ class _ByRows(Exchange):
     def _rows(self, wholes: list[Tensor], indices: Iterable[int], rank: int) -> list[Tensor]:
         return [self.splits[index].shard(wholes[index], rank) for index in indices]
 
+    def _rows_in(self, flat: Tensor, rank: int) -> list[Tensor]:
+        """That rank's rows of the whole tensors that lie in a flat one."""
+        return self._rows(self._carve_wholes(flat), range(len(self.splits)), rank)
+
 
 class ReduceScatter(_ByRows):
     """Sums `slots` over the group, and leaves each rank its rows.
@@ -277,20 +318,25 @@ class ReduceScatter(_ByRows):
         return self.peers if self.by_sends else range(self.size)
 
     def prepare(self) -> None:
-        self.slots = self._carve_wholes(self.terms)
+        super().prepare()
+        self.slots = self._carve_wholes(self.terms.memory)
         ranks = self._packed_for
         to_pack = [rows for r in ranks for rows in self._rows(self.slots, self._small, r)]
         self._pack = Copies(self._packed_shards(ranks), to_pack)
         self._own = self._rows(self.slots, range(len(self.splits)), self.rank)
         self._outgoing = {
             peer: self._pieces([self._message_of(peer), *self._rows(self.slots, self._large, peer)])
-            for peer in self.peers
+            for peer in (self.peers if self.by_sends else ())
         }
         self._leased = None if self.results is None else self._views(self.results.memory)
 
     def _views(self, flat: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         shards = self._shards_in(flat, range(len(self.splits)), self.rank)
-        return flat, shards, self._pieces([flat[: self._width], *(shards[i] for i in self._large)])
+        messages = [flat[: self._width], *(shards[i] for i in self._large)]
+        return flat, shards, self._pieces(messages if self.by_sends else ())
+
+    def _aim(self, theirs: list[Tensor]) -> None:
+        self._theirs = [self._rows_in(flat, self.rank) for flat in theirs]
 
     def start(self) -> None:
         views = self._leased or self._views(self.terms.memory.new_empty(self._shards_numel))
@@ -299,7 +345,17 @@ class ReduceScatter(_ByRows):
         self.advance()
 
     def _run(self, flat: Tensor, shards: list[Tensor], pieces: list[Tensor]) -> Iterator[None]:
-        if self.by_sends:
+        if self.by_memory:
+            self._lend(self.terms)
+            yield
+            self._window.look(self._aim)
+            for shard, own, term in zip(shards, self._own, self._theirs[0], strict=True):
+                torch.add(own, term, out=shard)
+            for terms in self._theirs[1:]:
+                add_all(shards, terms)
+            self._window.leave()
+            self._window.close()
+        elif self.by_sends:
             works = self._receive(pieces, self.peers[0])  # the first term needs no scratch
             adding = self._add_from(self.peers[1:], pieces, self.scratch.memory)
             next(adding)
@@ -327,14 +383,33 @@ class ReduceScatter(_ByRows):
 
 class _Gather(_ByRows):
     def _aim_at(self, wholes: list[Tensor]) -> None:
-        self._own = self._rows(wholes, range(len(wholes)), self.rank)
+        self._wholes, self._own = wholes, self._rows(wholes, range(len(wholes)), self.rank)
         self._pack = Copies(self._packed_shards([self.rank]), [self._own[i] for i in self._small])
         unpacked = [rows for r in self.peers for rows in self._rows(wholes, self._small, r)]
         self._unpack = Copies(unpacked, self._packed_shards(self.peers))
         self._messages = [
             [self._message_of(rank), *self._rows(wholes, self._large, rank)]
-            for rank in range(self.size)
+            for rank in range(0 if self.by_memory else self.size)
         ]
+        self._window.forget()
+
+    def _aim(self, theirs: list[Tensor]) -> None:
+        everything = range(len(self.splits))
+        to = [rows for peer in self.peers for rows in self._rows(self._wholes, everything, peer)]
+        found = map(self._lent_rows, theirs, self.peers)
+        self._unpack = Copies(to, list(itertools.chain.from_iterable(found)))
+
+    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
+        """That rank's rows, in the lease that it lends."""
+        raise NotImplementedError
+
+    def _read(self, lent: Lease) -> Iterator[None]:
+        self._lend(lent)
+        yield
+        self._window.look(self._aim)
+        self._unpack()
+        self._window.leave()
+        self._window.close()
 
     def _run(self, shards: list[Tensor] | None) -> Iterator[None]:
         """`shards` are this rank's rows, unless they are in place already."""
@@ -365,11 +440,15 @@ class AllGather(_Gather):
         self.results = self._lease(self._whole_numel)
 
     def prepare(self) -> None:
-        self._wholes = self._carve_wholes(self.results)
-        self._aim_at(self._wholes)
+        self._aim_at(self._carve_wholes(self.results.memory))
+
+    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
+        return self._rows_in(flat, rank)
 
     def start(self, shards: list[Tensor]) -> None:
-        self._stages = self._run(shards)
+        if self.by_memory:
+            copy_all(self._own, shards)
+        self._stages = self._read(self.results) if self.by_memory else self._run(shards)
         self.advance()
 
     def finish(self) -> list[Tensor]:
@@ -380,8 +459,18 @@ class AllGather(_Gather):
 class ShareRows(_Gather):
     """Sends this rank's rows of contiguous tensors to the others, and receives theirs, in place."""
 
+    def __init__(
+        self, splits: Sequence[Split], like: Tensor, group: str, message_bytes: int
+    ) -> None:
+        super().__init__(splits, like, group, message_bytes)
+        if self.by_memory:  # the user's tensors are not shared, so the rows are copied out
+            self.packed = self._lease(self._shards_numel)
+
     def prepare(self) -> None:
         self._addresses: list[int] = []
+
+    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
+        return self._shards_in(flat, range(len(self.splits)), rank)
 
     def start(self, wholes: list[Tensor]) -> None:
         addresses = list(map(Tensor.data_ptr, wholes))
@@ -390,8 +479,12 @@ class ShareRows(_Gather):
             # Views would keep the user's old storage alive, and stop it from being packed.
             flats = [tensor_at(t.data_ptr(), t.numel(), t.dtype, t.device) for t in wholes]
             self._aim_at([f.view(s.shape) for f, s in zip(flats, self.splits, strict=True)])
+            if self.by_memory:
+                self._pack = Copies(self._lent_rows(self.packed.memory, self.rank), self._own)
             self._addresses = addresses
-        self._stages = self._run(None)
+        if self.by_memory:
+            self._pack()
+        self._stages = self._read(self.packed) if self.by_memory else self._run(None)
         self.advance()
 
     def finish(self) -> None:

@@ -14,6 +14,7 @@ from spmd.fx import get_output_node
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects
 from spmd.passes.nodes import insert_op
+from spmd.ranks import shared_memory
 
 ALIGNMENT = 64  # bytes
 
@@ -28,6 +29,12 @@ def carve(flat: Tensor, start: int, shape: Sequence[int]) -> Tensor:
     first = (flat.storage_offset() + start) * flat.dtype.itemsize
     storage = flat.untyped_storage()[first : first + math.prod(shape) * flat.dtype.itemsize]
     return flat.new_empty(0).set_(storage).view(tuple(shape))
+
+
+def allocate(nbytes: int, device: torch.device, is_shared: bool) -> Tensor:
+    if is_shared:
+        return shared_memory.allocate(nbytes)
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
 
 
 @dataclass
@@ -52,6 +59,7 @@ class Lease:
     device: torch.device
     offset: int = 0  # in the arena, in bytes
     key: Hashable = None
+    is_shared: bool = False  # other ranks of the machine use it too
     memory: Tensor = field(init=False, repr=False)
     home: Home = field(init=False, repr=False)
 

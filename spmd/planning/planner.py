@@ -46,7 +46,7 @@ class Planner:
 
     def on_ranks(self, mode: PlacingMode, ranks: int) -> contextlib.AbstractContextManager[Any]:
         rehearsal = self.rehearsal
-        return planned(mode, ranks, rehearsal.costs.hardware.backend, rehearsal.device.type)
+        return planned(mode, ranks, rehearsal.costs.hardware, rehearsal.device.type)
 
     @contextlib.contextmanager
     def shortened(self, stack: Stack, kept: int) -> Iterator[str]:

@@ -14,6 +14,8 @@ import torch
 from spmd._torch.fake_groups import fake_group
 from spmd.mesh import fit_sizes
 from spmd.modes import ParallelMode
+from spmd.planning.hardware import Hardware
+from spmd.ranks.neighbours import is_possible
 
 M = TypeVar("M", bound=ParallelMode)
 
@@ -43,16 +45,16 @@ class PlannedMesh:
 
 
 @contextlib.contextmanager
-def planned(mode: M, world_size: int, backend: str, device_type: str) -> Iterator[M]:
+def planned(mode: M, world_size: int, hardware: Hardware, device_type: str) -> Iterator[M]:
     """A copy of the mode, on that many ranks."""
     shape = fit_sizes(mode._sizes, world_size)
     with contextlib.ExitStack() as stack:
         groups = []
         for dim, size in enumerate(shape):
             stride = math.prod(shape[dim + 1 :])
-            groups.append(
-                stack.enter_context(fake_group(range(0, size * stride, stride), 0, backend))
-            )
+            is_near = is_possible() and size * stride <= (hardware.node_size or world_size)
+            group = fake_group(range(0, size * stride, stride), 0, hardware.backend, is_near)
+            groups.append(stack.enter_context(group))
         twin: Any = copy.copy(mode)
         twin._built_mesh = PlannedMesh(shape, groups, device_type)
         yield twin

@@ -18,12 +18,14 @@ import torch.distributed as dist
 from spmd._torch.groups import default_store, group_timeout
 from spmd.errors import RankError
 from spmd.ranks.failures import describe, missing, name_ranks, on_all_ranks, rebuild
+from spmd.ranks.neighbours import Neighbours
 from spmd.ranks.transport import GONE, LATE, AllGather, meet
 
 MAX_NUMBERS = 24
 _MESSAGE = struct.Struct(f"<BB126s{MAX_NUMBERS}q")  # kind, count, activity, numbers
 _NUMBERS, _VALUE, _FINISHED, _FAILED = range(4)
 _MESSAGE_TAG, _VALUE_TAG, _PROBE_TAG = range(3)
+_MEETING = "Starting the job"
 _TRANSPORT_FAILURE = re.compile(r"gloo/transport|by peer|Timed out waiting|pair closure")
 
 
@@ -38,6 +40,7 @@ class Channel:
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
         self.timeout = 0.0 if group is None else group_timeout(group).total_seconds()
+        self.neighbours = Neighbours(self.rank, self.timeout)
         self._group: Any = None
         self._broken: str | None = None
 
@@ -101,6 +104,7 @@ class Channel:
             limit = timedelta(seconds=self.timeout)
             self._group = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
         self._messages = AllGather(self._group, _MESSAGE.size, _MESSAGE_TAG, again=True)
+        self.neighbours.meet(lambda own: self.exchange(_MEETING, own, timeout=seconds))
 
     def _run(
         self, gather: AllGather, activity: str, record: bytes, seconds: float

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from spmd.passes.exchanges import Exchange
-from spmd.passes.leases import Home, Lease, aligned, carve, room_for
+from spmd.passes.leases import Home, Lease, aligned, allocate, carve, room_for
 from spmd.passes.store import can_move, is_packed
+from spmd.ranks import shared_memory
 
 SMALL_BYTES = 2**20  # a larger tensor is worth a kernel call of its own, and is never moved
 _FLAT_BYTES = 16 * 2**20  # the most that packing holds twice
@@ -69,14 +70,21 @@ class BufferPool:
 
     def _free(self, place: tuple[torch.device, Hashable]) -> None:
         if place in self._homes:  # at once, though idle programs still have views of it
-            self._homes.pop(place).memory.untyped_storage().resize_(0)
+            memory = self._homes.pop(place).memory
+            if shared_memory.is_shared(memory):
+                shared_memory.free(memory)
+            else:
+                memory.untyped_storage().resize_(0)
 
     @torch.inference_mode(False)
     def _house(self, tenants: list[Tenant]) -> None:
-        for place, size in room_for(lease for each in tenants for lease in each.leases).items():
-            if place not in self._homes or len(self._homes[place].memory) < size:
+        leases = [lease for each in self._tenants for lease in each.leases]
+        shared = {(lease.device, lease.key) for lease in leases if lease.is_shared}
+        for place, size in room_for(leases).items():
+            old = self._homes[place].memory if place in self._homes else None
+            if old is None or len(old) < size or (place in shared) > shared_memory.is_shared(old):
                 self._free(place)
-                self._homes[place] = Home(torch.empty(size, dtype=torch.uint8, device=place[0]))
+                self._homes[place] = Home(allocate(size, place[0], place in shared))
                 tenants = list(self._tenants)
         for each in tenants:
             each.move_to(self._homes)

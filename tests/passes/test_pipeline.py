@@ -7,6 +7,7 @@ import torch.distributed as dist
 from spmd import SpmdError, backends, collectives
 from spmd.passes import exchanges, pipeline
 from spmd.passes.context import Context
+from spmd.ranks import channel
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.executable import Executable
 from tests.passes.graphs import all_reduce, calls, check, language_model, ops, randn, trace
@@ -15,19 +16,27 @@ STYLES = ["replicate", "shard_update", "fully_shard"]
 SMALL = {"bucket_bytes": 30_000, "gather_bytes": 30_000, "message_bytes": 2_000}
 
 
-def run(style, sends=True, layers=4, **options):
+def run(style, route="memory", layers=4, **options):
     gm, state, rest = language_model(style, layers)
+    channel().exchange("finding neighbours", [])
+    near = exchanges.shares_memory if route == "memory" else lambda *_: False
     with (
-        mock.patch.object(exchanges, "prefers_sends", lambda *_: sends),
+        mock.patch.object(exchanges, "shares_memory", near),
+        mock.patch.object(exchanges, "prefers_sends", lambda *_: route != "collectives"),
         mock.patch.object(exchanges, "PIECE_BYTES", 1024),  # so that the scratch is reused
+        mock.patch.object(exchanges, "SHARED_PIECE_BYTES", 1024),
     ):
-        return check(gm, state, *rest, **options)
+        exe = check(gm, state, *rest, **options)
+    assert all(each.by_memory == (route == "memory") for each in exe.tenant.exchanges)
+    return exe
 
 
 @pytest.mark.parametrize("style", STYLES)
-@pytest.mark.parametrize("size, sends", [(2, True), (4, True), (4, False)])
-def test_results_are_unchanged_and_ranks_with_different_batches_agree(ranks, style, size, sends):
-    assert len(set(ranks(size).run(lambda: run(style, sends, **SMALL).signature))) == 1
+@pytest.mark.parametrize(
+    "size, route", [(2, "memory"), (4, "memory"), (2, "sends"), (4, "sends"), (4, "collectives")]
+)
+def test_results_are_unchanged_and_ranks_with_different_batches_agree(ranks, style, size, route):
+    assert len(set(ranks(size).run(lambda: run(style, route, **SMALL).signature))) == 1
 
 
 @pytest.mark.parametrize("style", STYLES)

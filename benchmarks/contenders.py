@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
 import spmd
+from benchmarks.floor import floor
 from benchmarks.workloads import Batch, Workload, train_step
 
 RATE = 1e-4
@@ -88,7 +89,8 @@ def ours(workload: Workload, style: str | None) -> Trainer:
     return Trainer(model, AdamW(model.parameters(), RATE), spmd.compile(parallel_mode=mode)(step))
 
 
-CONTENDERS: dict[str, Callable[[Workload], Trainer]] = {
+CONTENDERS: dict[str, Callable[[Workload], Any]] = {
+    "floor": floor,
     "local": local,
     "ddp": ddp,
     "ddp_tuned": ddp_tuned,

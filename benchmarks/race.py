@@ -64,7 +64,7 @@ def weigh(trainers: dict[str, Trainer], name: str, batch: Batch) -> list[float]:
 
 def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
     """All must have trained alike, except where they are meant to differ."""
-    exempt = {"local"}
+    exempt = {"local", "floor"}
     if any(isinstance(module, torch.nn.BatchNorm2d) for module in workload.model().modules()):
         exempt.add("default")  # it normalises over the global batch
     names = [name for name in rows if name not in exempt]

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spmd._torch.distributed import functional, resolve_group
+from spmd.ranks import channel
 
 _TAG = (1 << 20) - 1  # clear of users' own tags, and below those of the exchanges
 
@@ -47,8 +48,16 @@ def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor
     return _resized(term, dim, sizes[rank])
 
 
+def nearby_ranks(group: str) -> list[int]:
+    """The group's ranks if they share this machine's memory, and otherwise none."""
+    ranks = dist.get_process_group_ranks(resolve_group(group))
+    return ranks if len(ranks) > 1 and channel().neighbours.include(ranks) else []
+
+
 @torch.library.custom_op("spmd::all_reduce", mutates_args=())
 def _all_reduce(term: Tensor, group: str) -> Tensor:
+    if nearby := nearby_ranks(group):
+        return channel().board.sum(term, nearby)
     ranks = resolve_group(group)
     rank, count = ranks.rank(), ranks.size()
     term = term.contiguous()
@@ -76,5 +85,5 @@ reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
 all_reduce = functional.all_reduce.default
 broadcast = functional.broadcast.default
 wait = functional.wait_tensor.default
-sum_by_sends = torch.ops.spmd.all_reduce.default  # each rank sends each peer all of its term
+sum_by_sends = torch.ops.spmd.all_reduce.default  # each rank shows each peer all of its term
 COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait, sum_by_sends)

@@ -13,6 +13,7 @@ from spmd.passes.blocks import stretch_numbers, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, is_collective
 from spmd.passes.nodes import erase, finished, insert_call, nbytes, static_value
+from spmd.ranks import channel
 
 _MOST_BYTES = 32 * 2**20  # in one merged collective, which holds two copies of them
 
@@ -28,13 +29,20 @@ class Coalesced:
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         flat = torch.cat([each if each.dim() == 1 else each.reshape(-1) for each in tensors])
-        parts = torch.ops.aten.split_with_sizes_copy.default(
-            collectives.wait(self.op(flat, *self.args)), self._lengths
-        )
+        parts = torch.ops.aten.split_with_sizes_copy.default(self._run(flat), self._lengths)
         return [
             part if len(shape) == 1 else part.view(shape)
             for part, shape in zip(parts, self.shapes, strict=True)
         ]
+
+    def _run(self, flat: Tensor) -> Tensor:
+        how, group = self.args
+        if flat.is_cpu and (nearby := collectives.nearby_ranks(group)):
+            if self.op is collectives.broadcast:
+                return channel().board.broadcast(flat, how, nearby)
+            if how == "sum":
+                return channel().board.sum(flat, nearby)
+        return collectives.wait(self.op(flat, how, group))
 
 
 def _is_small(node: fx.Node, effects: Effects) -> bool:

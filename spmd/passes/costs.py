@@ -20,6 +20,7 @@ from spmd.passes.effects import is_collective
 from spmd.passes.exchanges import AllGather, AllReduce, Exchange, ReduceScatter, Split
 from spmd.passes.leases import Lease, allocate
 from spmd.passes.memory import output_bytes, tensors_in
+from spmd.ranks.neighbours import Neighbours
 
 _SIZES = (2**12, 2**16, 2**19, 2**22)  # beyond these, time grows in proportion
 _REPEATS = 3
@@ -91,7 +92,7 @@ def measure_cost(
     """This rank's seconds for each size, never falling. Collective over the group."""
     medians = []
     for size in sizes:
-        run, runs = _collective(kind, group, device, size, message_bytes), []
+        run, runs = collective_call(kind, group, device, size, message_bytes), []
         for _ in range(1 + _REPEATS):  # the first brings the ranks into step
             start = time.perf_counter()
             run()
@@ -103,8 +104,13 @@ def measure_cost(
     return list(itertools.accumulate(reversed(medians), min))[::-1]
 
 
-def _collective(
-    kind: str, group: str, device: torch.device, nbytes: int, message_bytes: int
+def collective_call(
+    kind: str,
+    group: str,
+    device: torch.device,
+    nbytes: int,
+    message_bytes: int,
+    neighbours: Neighbours | None = None,
 ) -> Callable[[], Any]:
     """A collective as the step would run it. Kinds with no form here cost as an all-reduce."""
     ranks = resolve_group(group).size()
@@ -122,6 +128,7 @@ def _collective(
         exchange = ReduceScatter(*common, lease_results=True)
     else:
         exchange = AllReduce(*common)
+    exchange.neighbours = neighbours
     _give_memory(exchange)
     return lambda: (exchange.start(*args), exchange.finish())
 

@@ -12,7 +12,7 @@ from spmd._torch.distributed import resolve_group
 from spmd.passes.blocks import stretch_numbers, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, is_collective
-from spmd.passes.exchanges import prefers_sends
+from spmd.passes.exchanges import prefers_sends, shares_memory
 from spmd.passes.nodes import finished, phase
 
 _MOST_RANKS = 8  # beyond this, a message to each peer costs more than gloo's ring
@@ -50,15 +50,19 @@ def overlap_weight_gradients(gm: fx.GraphModule, context: Context) -> None:
 
 
 def sum_scalars_by_sends(gm: fx.GraphModule, context: Context) -> None:
-    """On gloo, one round of tiny sends takes less than half as long as its own all-reduce."""
+    """On gloo, one round of tiny sends takes less than half as long as its own all-reduce.
+
+    Ranks that share memory take less still, for a tensor of any size.
+    """
     for node in _sums(gm):
         wait, value = finished(node), node.meta.get("val")
         # Only the partitioner's sums have a purpose. A user's own may be meant to overlap.
-        if wait is None or value is None or value.dim() or "purpose" not in node.meta:
+        if wait is None or value is None or "purpose" not in node.meta:
             continue
         group: Any = node.args[2]
         is_small = resolve_group(group).size() <= _MOST_RANKS
-        if node.args[1] == "sum" and is_small and prefers_sends(group, value.device):
+        is_quicker = (shares_memory if value.dim() else prefers_sends)(group, value.device)
+        if node.args[1] == "sum" and is_small and is_quicker:
             node.target, node.args = collectives.sum_by_sends, (node.args[0], group)
             wait.replace_all_uses_with(node)
             gm.graph.erase_node(wait)

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from spmd._torch.groups import default_store, group_timeout
 from spmd.errors import RankError
 from spmd.ranks.failures import describe, missing, name_ranks, on_all_ranks, rebuild
+from spmd.ranks.nearby import Board, RecordGather
 from spmd.ranks.neighbours import Neighbours
 from spmd.ranks.transport import GONE, LATE, AllGather, meet
 
@@ -26,6 +27,7 @@ _MESSAGE = struct.Struct(f"<BB126s{MAX_NUMBERS}q")  # kind, count, activity, num
 _NUMBERS, _VALUE, _FINISHED, _FAILED = range(4)
 _MESSAGE_TAG, _VALUE_TAG, _PROBE_TAG = range(3)
 _MEETING = "Starting the job"
+_Gather = AllGather | RecordGather
 _TRANSPORT_FAILURE = re.compile(r"gloo/transport|by peer|Timed out waiting|pair closure")
 
 
@@ -41,6 +43,7 @@ class Channel:
         self.size = 1 if group is None else group.size()
         self.timeout = 0.0 if group is None else group_timeout(group).total_seconds()
         self.neighbours = Neighbours(self.rank, self.timeout)
+        self.board = Board(self.neighbours)
         self._group: Any = None
         self._broken: str | None = None
 
@@ -96,6 +99,10 @@ class Channel:
                 lost.append(peer)
         return lost
 
+    def _give_up(self, reason: str) -> None:
+        self._broken = reason
+        self.neighbours.give_up()
+
     def _connect(self, activity: str, seconds: float) -> None:
         # Not `new_group`: it cannot say who is missing, and one rank calling it alone would put
         # the names of all later groups out of step.
@@ -103,17 +110,19 @@ class Channel:
             store = meet(default_store(), self.rank, self.size, activity, seconds)
             limit = timedelta(seconds=self.timeout)
             self._group = dist.ProcessGroupGloo(store, self.rank, self.size, limit)
-        self._messages = AllGather(self._group, _MESSAGE.size, _MESSAGE_TAG, again=True)
+        self._messages: _Gather = AllGather(self._group, _MESSAGE.size, _MESSAGE_TAG, again=True)
         self.neighbours.meet(lambda own: self.exchange(_MEETING, own, timeout=seconds))
+        if self.neighbours.include(range(self.size)):
+            self._messages = RecordGather(self.neighbours, self.size)
 
     def _run(
-        self, gather: AllGather, activity: str, record: bytes, seconds: float
+        self, gather: _Gather, activity: str, record: bytes, seconds: float
     ) -> list[bytearray]:
         rows = gather(record, seconds)
         if any(row[0] for row in rows):
             gone, late = ([r for r, row in enumerate(rows) if row[0] == s] for s in (GONE, LATE))
             error = missing(activity, gone, late, seconds)
-            self._broken = str(error)
+            self._give_up(str(error))
             raise on_all_ranks(error)
         return rows
 
@@ -204,7 +213,7 @@ def lost_ranks_explained() -> Iterator[None]:
         cause = f"{name_ranks(lost)} left the job" if lost else "a rank left the job or is stuck"
         message = f"A collective failed because {cause}. That rank's own log says why."
         if control.size > 1:
-            control._broken = message
+            control._give_up(message)
         raise on_all_ranks(RankError(message)) from error
 
 

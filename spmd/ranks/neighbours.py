@@ -1,4 +1,4 @@
-"""The ranks of one machine, which read each other's memory instead of sending it."""
+"""Finds the ranks of this machine, and passes them short notes through pipes."""
 
 from __future__ import annotations
 
@@ -14,15 +14,23 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
-from torch import Tensor
 
-from spmd.ranks.shared_memory import Mapping, Place, place_of
+from spmd.ranks.shared_memory import Mapping, Place
 
 SWITCH = "SPMD_SHARED_MEMORY"  # at 0, every rank is treated as if it had a machine of its own
+BOARD_BYTES = 2**19  # of memory that each rank always shows its neighbours
 
-_NOTE = struct.Struct("<i?qqiqqq")  # sender, has left, turn, tag, then a `Place`
-_INBOX_BYTES = 2**18  # room for 5,000 unread notes
+_HEADER = struct.Struct("<HBiq")  # a note's length, kind, sender and turn
+_INBOX_BYTES = 2**18  # room for thousands of unread notes
 _SPIN_SECONDS = 2e-4  # about what it takes to fall asleep and be woken
+
+
+class Gone(dist.DistNetworkError):
+    """The peer has ended, or has given up."""
+
+
+class Late(dist.DistNetworkError):
+    """The peer did not answer in time."""
 
 
 def is_possible() -> bool:
@@ -39,18 +47,23 @@ def _close_all(descriptors: list[int]) -> None:
 
 
 class Neighbours:
-    """Passes notes to them through pipes, which also show at once when a process has ended."""
+    """Each rank has one pipe, which the others write to. It breaks at once when that rank ends.
+
+    A note is collected by its sender, kind and turn, so one left by a failed step is never read.
+    """
 
     def __init__(self, rank: int, seconds: float) -> None:
-        self._rank, self._seconds = rank, seconds
+        self.rank, self.seconds = rank, seconds
+        self.boards: dict[int, Mapping] = {}  # of each neighbour, and of this rank
         self._machines: list[int] = []  # for each rank, a number that only its neighbours share
         self._processes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
         self._descriptors: list[int] = []
         self._turns: Counter[int] = Counter()
-        self._notes: dict[tuple[int, bool, int], Sequence[int]] = {}
+        self._notes: dict[tuple[int, int, int], bytes] = {}
         self._mappings = weakref.WeakValueDictionary[tuple[int, int], Mapping]()
-        weakref.finalize(self, _close_all, self._descriptors).atexit = False
+        self._close = weakref.finalize(self, _close_all, self._descriptors)
+        self._close.atexit = False
 
     def meet(self, exchange: Callable[[list[int]], list[list[int]]]) -> None:
         """Finds them. `exchange` gives every rank's numbers, and all ranks of the job call this."""
@@ -63,7 +76,7 @@ class Neighbours:
                 if hello and theirs:
                     with contextlib.suppress(OSError):
                         self._reach(peer, *theirs)
-            reached = sorted(self._outboxes) if self._rank in self._outboxes else [self._rank]
+            reached = sorted(self._outboxes) if self.rank in self._outboxes else [self.rank]
             machine = zlib.crc32(repr(reached).encode()) << 31 | reached[0]
             self._machines = [number for (number,) in exchange([machine])]
 
@@ -72,18 +85,19 @@ class Neighbours:
 
         # A process of another machine may have the same id, but no file of this name.
         secret = secrets.randbits(63)
-        proof = os.memfd_create(f"spmd-{secret}")
-        stack.callback(os.close, proof)
+        board = os.memfd_create(f"spmd-{secret}")
+        stack.callback(os.close, board)
+        os.ftruncate(board, BOARD_BYTES)
         self._inbox, entrance = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._descriptors += [self._inbox, entrance]
         with contextlib.suppress(OSError):
             fcntl.fcntl(entrance, fcntl.F_SETPIPE_SZ, _INBOX_BYTES)
-        return [os.getpid(), proof, secret, entrance]
+        return [os.getpid(), secret, entrance, board, os.fstat(board).st_ino]
 
-    def _reach(self, peer: int, process: int, proof: int, secret: int, entrance: int) -> None:
+    def _reach(self, peer: int, process: int, secret: int, entrance: int, *board: int) -> None:
         folder = f"/proc/{process}/fd"
-        if f"spmd-{secret}" in os.readlink(f"{folder}/{proof}"):
-            os.close(os.open(f"{folder}/{proof}", os.O_RDWR))  # as its memory will be opened
+        if f"spmd-{secret}" in os.readlink(f"{folder}/{board[0]}"):
+            self.boards[peer] = Mapping(process, *board)
             self._outboxes[peer] = os.open(f"{folder}/{entrance}", os.O_WRONLY | os.O_NONBLOCK)
             self._descriptors.append(self._outboxes[peer])
             self._processes[peer] = process
@@ -92,38 +106,63 @@ class Neighbours:
         """Whether these ranks all reach each other. Every rank gives the same answer."""
         return bool(self._machines) and len({self._machines[rank] for rank in ranks}) == 1
 
+    def mapping(self, peer: int, place: Place) -> Mapping:
+        if (found := self._mappings.get((peer, place.inode))) is None:
+            try:
+                found = Mapping(self._processes[peer], place.descriptor, place.inode)
+            except (FileNotFoundError, ProcessLookupError) as error:
+                raise Gone(f"Rank {peer} has ended.") from error
+            self._mappings[peer, place.inode] = found
+        return found
+
     def next_turn(self, peer: int) -> int:
-        """Counts dealings with a peer, so that a note left by a failed step is never read."""
+        """Counts the collectives with a peer, which both start in one order."""
         self._turns[peer] += 1
         return self._turns[peer]
 
-    def post(self, peer: int, has_left: bool, turn: int, *content: int) -> None:
-        note, end = _NOTE.pack(self._rank, has_left, turn, *content), None
+    def give_up(self) -> None:
+        """Makes the ranks that wait for this one, now or later, raise at once."""
+        self._close()
+
+    def post(self, peer: int, kind: int, turn: int, content: bytes = b"") -> None:
+        note, start = _HEADER.pack(len(content), kind, self.rank, turn) + content, time.monotonic()
+        assert len(note) <= select.PIPE_BUF  # so it is written whole or not at all
+        self._check()
         while True:
             try:
-                os.write(self._outboxes[peer], note)  # whole or not at all, as it is small
+                os.write(self._outboxes[peer], note)
                 return
             except BrokenPipeError:
-                raise dist.DistNetworkError(f"Rank {peer} has ended.") from None
+                raise Gone(f"Rank {peer} has ended.") from None
             except BlockingIOError:
-                end = end or time.monotonic() + self._seconds
                 self._read()
-                self._sleep(peer, select.POLLOUT, end)
+                self._sleep(peer, select.POLLOUT, start + self.seconds)
 
-    def collect(self, peer: int, has_left: bool, turn: int) -> Sequence[int]:
-        key, start = (peer, has_left, turn), time.monotonic()
+    def collect(self, peer: int, kind: int, turn: int, seconds: float | None = None) -> bytes:
+        key, start = (peer, kind, turn), time.monotonic()
+        self._check()
         while key not in self._notes:
             if not self._read() and time.monotonic() > start + _SPIN_SECONDS:
-                self._sleep(peer, 0, start + self._seconds)
+                self._sleep(peer, 0, start + (self.seconds if seconds is None else seconds))
         return self._notes.pop(key)
+
+    def _check(self) -> None:
+        if not self._close.alive:
+            raise Gone("The ranks lost touch earlier.")
 
     def _read(self) -> bool:
         try:
-            data = os.read(self._inbox, 64 * _NOTE.size)
+            data = os.read(self._inbox, select.PIPE_BUF)
         except BlockingIOError:
             return False
-        for sender, has_left, turn, *content in _NOTE.iter_unpack(data):
-            self._notes[sender, has_left, turn] = content
+        while data:  # the rest of a note that has begun is in the pipe already
+            if len(data) < _HEADER.size:
+                data += os.read(self._inbox, _HEADER.size - len(data))
+            length, kind, sender, turn = _HEADER.unpack_from(data)
+            end = _HEADER.size + length
+            if len(data) < end:
+                data += os.read(self._inbox, end - len(data))
+            self._notes[sender, kind, turn], data = data[_HEADER.size : end], data[end:]
         return True
 
     def _sleep(self, peer: int, events: int, end: float) -> None:
@@ -134,63 +173,6 @@ class Neighbours:
         found = dict(poll.poll(1000 * min(max(end - time.monotonic(), 0), 3600)))
         # It may have written its last note just before it ended.
         if found.get(self._outboxes[peer], 0) & select.POLLERR and not self._read():
-            raise dist.DistNetworkError(f"Rank {peer} has ended.")
+            raise Gone(f"Rank {peer} has ended.")
         if not found and time.monotonic() >= end:
-            raise dist.DistNetworkError(f"Rank {peer} did not come within {self._seconds:g} s.")
-
-    def mapping(self, peer: int, place: Place) -> Mapping:
-        if (found := self._mappings.get((peer, place.inode))) is None:
-            try:
-                found = self._mappings[peer, place.inode] = Mapping(self._processes[peer], place)
-            except (FileNotFoundError, ProcessLookupError) as error:
-                raise dist.DistNetworkError(f"Rank {peer} has ended.") from error
-        return found
-
-
-class Window:
-    """Lends some shared memory to peers, and borrows theirs: `open`, `look`, `leave`, `close`.
-
-    All must open their windows in one order. `aim` gets the peers' memory whenever that has moved.
-    """
-
-    def __init__(self, peers: Sequence[int]) -> None:
-        self._peers = peers
-        self.forget()
-
-    def forget(self) -> None:
-        """Has the next `look` aim again."""
-        self._places: list[Place] = []
-        self._mappings: list[Mapping] = []
-
-    def open(self, neighbours: Neighbours, memory: Tensor, tag: int) -> None:
-        self._neighbours, self._dtype, self._tag = neighbours, memory.dtype, tag
-        self._turns = [(peer, neighbours.next_turn(peer)) for peer in self._peers]
-        self._own = place_of(memory)
-        self._tell(has_left=False)
-
-    def look(self, aim: Callable[[list[Tensor]], None]) -> None:
-        """Waits until the peers have opened theirs."""
-        places = []
-        for peer, turn in self._turns:
-            tag, *place = self._neighbours.collect(peer, False, turn)
-            places.append(Place(*place))
-            if (tag, places[-1].nbytes) != (self._tag, self._own.nbytes):
-                raise dist.DistNetworkError(f"Rank {peer} is in another collective.")
-        if places != self._places:
-            self.forget()
-            self._mappings = list(map(self._neighbours.mapping, self._peers, places))
-            aim([m.view(p, self._dtype) for m, p in zip(self._mappings, places, strict=True)])
-            self._places = places
-
-    def leave(self) -> None:
-        self._tell(has_left=True)
-
-    def close(self) -> None:
-        """Waits until the peers have left this rank's memory."""
-        for peer, turn in self._turns:
-            self._neighbours.collect(peer, True, turn)
-        del self._neighbours  # its pipes must close with the process group
-
-    def _tell(self, has_left: bool) -> None:
-        for peer, turn in self._turns:
-            self._neighbours.post(peer, has_left, turn, self._tag, *self._own)
+            raise Late(f"Rank {peer} did not come in time.")

@@ -66,15 +66,15 @@ def place_of(memory: Tensor) -> Place:
 
 
 class Mapping:
-    """Another process's file, mapped for as long as this object lives."""
+    """A process's file, mapped for as long as this object lives."""
 
-    def __init__(self, process: int, place: Place) -> None:
+    def __init__(self, process: int, descriptor: int, inode: int) -> None:
         # Python's own `mmap` would keep a descriptor for each, and a process may have only 1,024.
         libc = ctypes.CDLL(None, use_errno=True)
         libc.mmap.restype = ctypes.c_ssize_t
-        with open(f"/proc/{process}/fd/{place.descriptor}", "r+b", buffering=0) as file:
+        with open(f"/proc/{process}/fd/{descriptor}", "r+b", buffering=0) as file:
             status = os.fstat(file.fileno())
-            if status.st_ino != place.inode:
+            if status.st_ino != inode:
                 raise FileNotFoundError(f"process {process} has freed that memory")
             length, access = ctypes.c_size_t(status.st_size), mmap.PROT_READ | mmap.PROT_WRITE
             start = ctypes.c_long(0)
@@ -83,5 +83,5 @@ class Mapping:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         weakref.finalize(self, libc.munmap, ctypes.c_void_p(self._address), length).atexit = False
 
-    def view(self, place: Place, dtype: torch.dtype) -> Tensor:
-        return tensor_at(self._address + place.offset, place.nbytes // dtype.itemsize, dtype, _CPU)
+    def view(self, offset: int, nbytes: int, dtype: torch.dtype) -> Tensor:
+        return tensor_at(self._address + offset, nbytes // dtype.itemsize, dtype, _CPU)

@@ -1,0 +1,151 @@
+"""What ranks of one machine do in place of sending: they read each other's memory."""
+
+from __future__ import annotations
+
+import struct
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from spmd.ranks.neighbours import BOARD_BYTES, Gone, Late, Neighbours
+from spmd.ranks.shared_memory import Mapping, Place, place_of
+from spmd.ranks.transport import GONE, LATE
+
+_OPENED, _LEFT, _SHOWN, _RECORD = range(4)  # the kinds of note
+_OFFER = struct.Struct("<5q")  # a tag, then a `Place`
+_HALF = BOARD_BYTES // 2
+
+
+def _elsewhere(peer: int) -> Exception:
+    return dist.DistNetworkError(f"Rank {peer} is in another collective.")
+
+
+class Window:
+    """Lends some shared memory to peers, and borrows theirs: `open`, `look`, `leave`, `close`."""
+
+    def __init__(self, peers: Sequence[int]) -> None:
+        self._peers = peers
+        self.forget()
+
+    def forget(self) -> None:
+        """Has the next `look` aim again."""
+        self._places: list[Place] = []
+        self._mappings: list[Mapping] = []
+
+    def open(self, neighbours: Neighbours, memory: Tensor, tag: int) -> None:
+        self._neighbours, self._dtype = neighbours, memory.dtype
+        self._purpose, offer = (tag, memory.nbytes), _OFFER.pack(tag, *place_of(memory))
+        self._turns = [(peer, neighbours.next_turn(peer)) for peer in self._peers]
+        for peer, turn in self._turns:
+            neighbours.post(peer, _OPENED, turn, offer)
+
+    def look(self, aim: Callable[[list[Tensor]], None]) -> None:
+        """Waits for the peers to open theirs. `aim` gets their memory whenever that has moved."""
+        places = []
+        for peer, turn in self._turns:
+            tag, *place = _OFFER.unpack(self._neighbours.collect(peer, _OPENED, turn))
+            places.append(Place(*place))
+            if (tag, places[-1].nbytes) != self._purpose:
+                raise _elsewhere(peer)
+        if places != self._places:
+            self.forget()
+            self._mappings = list(map(self._neighbours.mapping, self._peers, places))
+            pairs = zip(self._mappings, places, strict=True)
+            aim([each.view(place.offset, place.nbytes, self._dtype) for each, place in pairs])
+            self._places = places
+
+    def leave(self) -> None:
+        for peer, turn in self._turns:
+            self._neighbours.post(peer, _LEFT, turn)
+
+    def close(self) -> None:
+        """Waits until the peers have left this rank's memory."""
+        for peer, turn in self._turns:
+            self._neighbours.collect(peer, _LEFT, turn)
+        del self._neighbours  # its pipes must close with the process group
+
+
+class Board:
+    """Shows any tensor to other ranks, by copying it piece by piece to memory that they see.
+
+    The halves of that memory take turns, so a rank seldom waits for its last piece to be read.
+    """
+
+    def __init__(self, neighbours: Neighbours) -> None:
+        self._neighbours = neighbours
+        self._half = 0
+        self._readers: list[list[tuple[int, int]]] = [[], []]  # of each half, with their turns
+
+    def sum(self, term: Tensor, ranks: Sequence[int]) -> Tensor:
+        """Every rank adds in the same order, so that all get the same bits."""
+        total = term.new_empty(term.shape)
+        for piece, (first, second, *others) in self._pieces(term, total, ranks):
+            torch.add(first, second, out=piece)
+            for other in others:
+                piece += other
+        return total
+
+    def broadcast(self, value: Tensor, source: int, ranks: Sequence[int]) -> Tensor:
+        result = value.new_empty(value.shape)
+        for piece, shown in self._pieces(value, result, ranks):
+            piece.copy_(shown[source])
+        return result
+
+    def _pieces(
+        self, value: Tensor, result: Tensor, ranks: Sequence[int]
+    ) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Each piece of the result, with that piece of every rank's value."""
+        near, length = self._neighbours, _HALF // value.itemsize
+        values, results = value.reshape(-1), result.view(-1)
+        for start in range(0, len(values), length):
+            piece, half = values[start : start + length], self._half
+            self._half = 1 - half
+            while self._readers[half]:
+                peer, turn = self._readers[half].pop()
+                near.collect(peer, _LEFT, turn)
+            near.boards[near.rank].view(half * _HALF, piece.nbytes, piece.dtype).copy_(piece)
+            turns = {peer: near.next_turn(peer) for peer in ranks if peer != near.rank}
+            size, shown = value.nbytes.to_bytes(8, "little"), {near.rank: piece}
+            for peer, turn in turns.items():
+                near.post(peer, _SHOWN, turn, bytes([half]) + size)
+            for peer, turn in turns.items():
+                note = near.collect(peer, _SHOWN, turn)
+                if note[1:] != size:
+                    raise _elsewhere(peer)
+                shown[peer] = near.boards[peer].view(note[0] * _HALF, piece.nbytes, piece.dtype)
+            yield results[start : start + length], [shown[rank] for rank in ranks]
+            self._readers[half] = list(turns.items())
+            for peer, turn in turns.items():
+                try:
+                    near.post(peer, _LEFT, turn)
+                except Gone:  # it did not wait for this, and may have finished its job
+                    continue
+
+
+class RecordGather:
+    """Does what `transport.AllGather` does, for a job that is all on one machine."""
+
+    def __init__(self, neighbours: Neighbours, size: int) -> None:
+        self._neighbours, self._size, self._turn = neighbours, size, 0
+
+    def __call__(self, record: bytes, seconds: float) -> list[bytearray]:
+        near, end = self._neighbours, time.monotonic() + seconds
+        self._turn += 1
+        rows = [bytearray(b"\0" + record) for _ in range(self._size)]
+        peers = [peer for peer in range(self._size) if peer != near.rank]
+        for peer in peers:
+            try:
+                near.post(peer, _RECORD, self._turn, record)
+            except Gone:
+                rows[peer][0] = GONE
+        for peer in peers:
+            try:
+                if not rows[peer][0]:
+                    left = max(end - time.monotonic(), 0.05)
+                    rows[peer][1:] = near.collect(peer, _RECORD, self._turn, left)
+            except (Gone, Late) as error:
+                rows[peer][0] = GONE if isinstance(error, Gone) else LATE
+        return rows

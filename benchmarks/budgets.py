@@ -10,10 +10,8 @@ import argparse
 import functools
 import itertools
 import math
-import os
 import re
 import statistics
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +28,7 @@ import spmd
 from benchmarks import memory
 from benchmarks.contenders import RATE, Trainer
 from benchmarks.race import check_losses, over_ranks, take_turns, weigh
+from benchmarks.ranks import launch, say
 from benchmarks.workloads import WORKLOADS, Batch, Workload, train_step
 from spmd._torch.allocations import recording
 
@@ -77,11 +76,6 @@ def fsdp2(workload: Workload, reshard: bool, checkpoint: bool) -> Trainer:
             fully_shard(block, mesh=mesh, reshard_after_forward=reshard)
     fully_shard(model, mesh=mesh, reshard_after_forward=None if reshard else False)
     return Trainer(model, AdamW(model.parameters(), RATE, fused=True))
-
-
-def say(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(text, flush=True)
 
 
 def batches_for(workload: Workload, count: int) -> list[Batch]:
@@ -222,12 +216,9 @@ def plot(title: str, rows: dict[str, Any]) -> str:
     return "\n".join([f'{head} font-size="12">', paper, *parts, "</svg>\n"])
 
 
-def run_rank(rank: int, args: argparse.Namespace, scratch: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=args.ranks)
+def run_rank(args: argparse.Namespace, scratch: str) -> None:
     for name in args.workloads:
         {"sweep": sweep, "predict": predict}[args.task](name, args, scratch)
-    dist.destroy_process_group()
 
 
 def main() -> None:
@@ -247,9 +238,7 @@ def main() -> None:
         args.workloads = args.workloads or ["heavy"]
         args.budgets = args.budgets or ["130MiB", "80MiB", "48MiB+"]
     args.workloads = args.workloads or list(WORKLOADS)
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run_rank, (args, scratch), nprocs=args.ranks)
+    launch(run_rank, args, args.ranks)
 
 
 if __name__ == "__main__":

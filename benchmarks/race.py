@@ -8,7 +8,6 @@ import math
 import os
 import platform
 import random
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +19,7 @@ from torch._inductor.utils import clear_caches
 
 from benchmarks import memory, report
 from benchmarks.contenders import CONTENDERS, Trainer
+from benchmarks.ranks import launch
 from benchmarks.workloads import WORKLOADS, Batch, Workload
 
 WARM_UP = 3  # DDP rebuilds its buckets in its second step
@@ -72,7 +72,7 @@ def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
         mine, theirs = rows[name]["losses"], rows[names[0]]["losses"]
         pairs = list(zip(mine, theirs, strict=True))[: workload.comparable_steps]
         error = max(abs(a / b - 1) for a, b in pairs)
-        if not math.isfinite(sum(mine)) or error > LOSS_TOLERANCE:
+        if not math.isfinite(sum(mine) + sum(theirs)) or error > LOSS_TOLERANCE:
             raise SystemExit(f"The losses of {name} and {names[0]} differ:\n{mine}\n{theirs}")
 
 
@@ -99,9 +99,8 @@ def race(name: str, args: argparse.Namespace, scratch: str) -> dict[str, Any]:
     return rows
 
 
-def run_rank(rank: int, args: argparse.Namespace, scratch: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=args.ranks)
+def run_rank(args: argparse.Namespace, scratch: str) -> None:
+    rank = dist.get_rank()
     # Whoever compiled first would otherwise pay for Inductor's imports and precompiled header.
     torch.compile(lambda x: x.sin() + 1)(torch.ones(64))
     cache = "empty for each contender" if args.cold else "as found (--cold empties it)"
@@ -119,7 +118,6 @@ def run_rank(rank: int, args: argparse.Namespace, scratch: str) -> None:
     dist.barrier()
     for name, rows in results.items():
         check_losses(WORKLOADS[name], rows)
-    dist.destroy_process_group()
 
 
 def main(run: Callable[..., None] = run_rank) -> None:
@@ -136,9 +134,7 @@ def main(run: Callable[..., None] = run_rank) -> None:
     if not args.json.parent.is_dir():
         parser.error(f"--json: there is no folder {args.json.parent}")
     args.contenders = list(dict.fromkeys(args.contenders))
-    os.environ["OMP_NUM_THREADS"] = "1"
-    with tempfile.TemporaryDirectory() as scratch:
-        torch.multiprocessing.spawn(run, (args, scratch), nprocs=args.ranks)
+    launch(run, args, args.ranks)
 
 
 if __name__ == "__main__":

@@ -22,9 +22,10 @@ import torch
 import torch.distributed as dist
 
 import spmd
-from benchmarks.budgets import MODELS, batches_for, fsdp2, ours, say
+from benchmarks.budgets import MODELS, batches_for, fsdp2, ours
 from benchmarks.contenders import Trainer
 from benchmarks.race import over_ranks
+from benchmarks.ranks import say
 from benchmarks.workloads import Batch, Workload
 
 LINK = "wire0"  # the interface's name in both namespaces

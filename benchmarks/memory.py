@@ -1,11 +1,16 @@
-"""Measures memory at the C allocator, which sees tensors, gloo's buffers and oneDNN's alike."""
+"""Measures memory at the C allocator, which sees tensors, gloo's buffers and oneDNN's alike.
+
+To that it adds the shared memory that this rank has made.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 
 class _MallocInfo(ctypes.Structure):
@@ -30,11 +35,19 @@ def _allocated() -> int:
     return info.uordblks + info.hblkhd
 
 
+def _shared() -> int:
+    total = 0
+    for link in Path("/proc/self/fd").glob("*") if _mallinfo else ():
+        with contextlib.suppress(OSError):
+            total += link.stat().st_size if "memfd:spmd" in str(link.readlink()) else 0
+    return total
+
+
 def settled() -> int:
     """The bytes in use once garbage is collected. Always 0 without glibc 2.33 or later."""
     while gc.collect():
         pass
-    return _allocated()
+    return _allocated() + _shared()
 
 
 def peak_during(work: Callable[[], object]) -> int:
@@ -53,4 +66,4 @@ def peak_during(work: Callable[[], object]) -> int:
     finally:
         done.set()
         thread.join()
-    return max(samples)
+    return max(samples) + _shared()  # which changes only when a step is compiled

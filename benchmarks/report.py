@@ -20,6 +20,8 @@ PAIRS = [
     ("fully_shard", "fsdp2"),
     ("fully_shard", "fsdp2_compiled"),
     ("default", "ddp_tuned"),
+    ("floor", "replicate"),
+    ("floor", "shard_update"),
 ]
 
 

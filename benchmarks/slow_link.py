@@ -130,6 +130,7 @@ def main() -> None:
     if args.rank is not None:
         return run_rank(args)
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": LINK, "OMP_NUM_THREADS": "1"}
+    environment["SPMD_SHARED_MEMORY"] = "0"  # or nothing would cross the link
     with tempfile.TemporaryDirectory() as scratch, namespaces() as names:
         command = [sys.executable, "-m", "benchmarks.slow_link", *sys.argv[1:]]
         command += ["--store", f"{scratch}/store", "--rank"]

@@ -251,8 +251,7 @@ def test_a_memory_budget_is_kept_and_changes_no_result(ranks):
         with pytest.raises(spmd.SpmdError, match="does not fit") as caught:
             run(1000)
         least = int(re.search(r"memory_budget=(\d+)", str(caught.value))[1])
-        # A sum that gloo's thread happens to free is counted as never freed, so take the least.
-        peak, losses = min(run(least) for _ in range(4))
+        peak, losses = run(least)
         assert peak <= least < 0.8 * free
         assert_same(losses, expected)
 

@@ -19,11 +19,12 @@ def test_a_lone_process_needs_no_group():
         raise KeyError("a")
 
 
-@pytest.mark.parametrize("fan_out", [2, 3, 16])
-def test_every_rank_gets_all_numbers_and_values(ranks, fan_out):
+@pytest.mark.parametrize("fan_out, shared", [(2, "0"), (3, "0"), (16, "0"), (2, "1")])
+def test_every_rank_gets_all_numbers_and_values(ranks, fan_out, shared):
     def job():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("spmd.ranks.transport._FAN_OUT", fan_out)
+            patch.setenv("SPMD_SHARED_MEMORY", shared)
             control, rank = Channel(dist.group.WORLD), dist.get_rank()
             for step in range(20):
                 got = control.exchange("step", [step, -(2**63)] * rank)

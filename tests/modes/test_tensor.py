@@ -20,6 +20,7 @@ from benchmarks import tensor_table, zoo
 from benchmarks.tensor_table import NanoGPT
 from spmd._torch.allocations import recording
 from spmd.sharded import local, whole
+from tests.machines import apart
 from tests.oracle import assert_same, check, joined, randn, snapshot, with_adamw, with_sgd
 from tests.passes.test_budget import broadcast
 
@@ -326,6 +327,7 @@ def test_a_sum_by_sends_gives_every_rank_the_same_bits(ranks, size):
             assert all(torch.equal(each, total) for each in on_all_ranks(total))
 
     ranks(size).run(job)
+    ranks(size).run(lambda: apart()(job)())
 
 
 def check_overlap():
@@ -335,7 +337,8 @@ def check_overlap():
         graphs.append(gm.graph)
         return gm.forward
 
-    compiled(spmd.TensorParallel(), backend=backend)(*with_sgd(nano(), momentum=0), *tokens(0))
+    with apart():  # on one machine a sum takes too little time to hide
+        compiled(spmd.TensorParallel(), backend=backend)(*with_sgd(nano(), momentum=0), *tokens(0))
     sums = graphs[0].find_nodes(op="call_function", target=spmd.collectives.all_reduce, sort=True)
     products = graphs[0].find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     hidden = [

@@ -25,9 +25,10 @@ ROWS = 1024
 
 def broadcast(tensor, *args, real=dist.broadcast, **options):
     """Outlasts gloo's thread, as the recording would miss a tensor that is freed there."""
-    work = real(tensor, *args, **{**options, "async_op": True})
-    work.wait()
-    time.sleep(0.05)
+    users = tensor._use_count()
+    real(tensor, *args, **{**options, "async_op": True}).wait()
+    while tensor._use_count() > users:
+        time.sleep(0.001)
 
 
 @mock.patch.object(dist, "broadcast", broadcast)

@@ -119,8 +119,11 @@ def test_a_rank_that_runs_out_of_data_and_moves_on_is_named(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("fate", ["killed", "killed mid-step", "idle"])
-def test_a_rank_that_stops_ends_the_others(fate):
+@pytest.mark.parametrize("shared", ["0", "1"])
+def test_a_rank_that_stops_ends_the_others(fate, shared):
     def job():
+        os.environ["SPMD_SHARED_MEMORY"] = shared
+
         def backend(gm, example_inputs):
             def run(*args):
                 if dying:

@@ -1,0 +1,164 @@
+"""Ranks of one machine, which use shared memory and pipes in place of gloo."""
+
+import contextlib
+import gc
+import os
+import time
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import spmd
+from spmd.ranks import channel, lost_ranks_explained, shared_memory
+from spmd.ranks.nearby import Window
+from spmd.ranks.neighbours import BOARD_BYTES
+from tests import oracle
+from tests.machines import apart
+
+
+def routes(step):
+    return {each.by_memory for each in step._spmd_step.latest[0].executable.tenant.exchanges}
+
+
+def shared_files():
+    gc.collect()
+    names = []
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            names.append(os.readlink(link))
+    names += Path("/proc/self/maps").read_text().splitlines()
+    return sum("memfd:spmd " in name for name in names)
+
+
+@contextlib.contextmanager
+def own_channel():
+    """One whose ranks are all neighbours, and which a test may break."""
+    with apart(-1) as control:
+        yield control
+
+
+@pytest.mark.parametrize("style", ["replicate", "shard_update", "fully_shard"])
+def test_ranks_of_several_machines_train_alike(ranks, style):
+    def job():
+        with apart(2, 3) as control:
+            near = control.neighbours.include
+            assert near([0, 1]) and not near([2, 3]) and not near([0, 2])
+            inner = spmd.DataParallel(style, size=2)  # by memory on one pair, by gloo on the other
+            oracle.check(mode=spmd.Hybrid(spmd.DataParallel(), inner), calls=3)
+            oracle.check(mode=spmd.DataParallel(style), calls=3)
+
+    ranks(4).run(job)
+
+
+def test_a_rank_that_cannot_reach_the_others_makes_all_use_gloo(ranks):
+    def job():
+        denied = mock.patch("spmd.ranks.neighbours.Mapping", side_effect=PermissionError)
+        with denied if dist.get_rank() == 1 else contextlib.nullcontext(), own_channel():
+            step = spmd.compile(parallel_mode=spmd.DataParallel(), backend="eager")(oracle.train)
+            step(*oracle.with_sgd(), *oracle.regression(0, dist.get_rank()))
+            assert routes(step) == {False}
+
+    ranks(2).run(job)
+
+
+def test_a_step_shares_memory_and_leaves_none_behind(ranks):
+    def job():
+        before = shared_files()
+        mode = spmd.DataParallel("fully_shard")
+        step = spmd.compile(parallel_mode=mode, backend="eager")(oracle.train)
+        objects = oracle.with_sgd()
+        for call in range(2):
+            step(*objects, *oracle.regression(call, dist.get_rank()))
+        assert routes(step) == {True} and shared_files() > before
+        del step, objects
+        assert shared_files() <= before
+
+    ranks(2).run(job)
+
+
+def test_a_rank_that_moves_its_buffers_alone_is_followed(ranks):
+    def job():
+        pools = []
+        pool = spmd.runtime.step.BufferPool
+
+        def move(call, *objects):
+            if call % 2 == dist.get_rank():
+                with pools[0].vacated():
+                    pass
+
+        with mock.patch("spmd.runtime.step.BufferPool", lambda: pools.append(pool()) or pools[-1]):
+            for style in ["replicate", "shard_update", "fully_shard"]:
+                pools.clear()
+                oracle.check(mode=spmd.DataParallel(style), between=move)
+
+    ranks(2).run(job)
+
+
+def test_the_board_sums_and_broadcasts_in_pieces_over_groups_in_turn(ranks):
+    def job():
+        channel().exchange("connecting", [])
+        board, rank = channel().board, dist.get_rank()
+        groups = [range(4), [rank % 2, rank % 2 + 2], [rank - rank % 2, rank - rank % 2 + 1]]
+        for turn, length in enumerate([0, 1, 7, BOARD_BYTES // 16, BOARD_BYTES // 3] * 3):
+            group = groups[turn % 3]
+            terms = [oracle.randn(10 * turn + each, 2, length).t() for each in group]
+            own = terms[group.index(rank)]
+            time.sleep(0.002 * (turn % 4 == rank))
+            assert torch.equal(board.sum(own, group), sum(terms[1:], terms[0]))
+            assert torch.equal(board.broadcast(own, 1, group), terms[1])
+
+    ranks(4).run(job)
+
+
+def test_a_window_left_open_by_a_failed_step_is_not_taken_for_the_next(ranks):
+    def job():
+        with own_channel() as control:
+            rank, seen = dist.get_rank(), []
+            window, memory = Window([1 - rank]), shared_memory.allocate(8).fill_(1)
+            window.open(control.neighbours, memory, 0)
+            time.sleep(0.1 * rank)
+            window.open(control.neighbours, memory.fill_(2), 0)
+            window.look(lambda theirs: seen.extend(theirs[0].tolist()))
+            window.leave()
+            window.close()
+            assert seen == [2] * 8
+
+    ranks(2).run(job)
+
+
+def test_ranks_in_different_collectives_raise(ranks):
+    def job():
+        with own_channel() as control:
+            with pytest.raises(spmd.RankError) as caught, lost_ranks_explained():
+                control.board.sum(torch.ones(1 + dist.get_rank()), [0, 1])
+            assert "another collective" in str(caught.value.__cause__)
+
+    ranks(2).run(job)
+
+
+def test_a_rank_that_comes_after_another_gave_up_raises_too(ranks):
+    def job():
+        with own_channel() as control:
+            if dist.get_rank() == 0:
+                with pytest.raises(spmd.RankError, match="rank 1 did not come"):
+                    control.exchange("step", [], timeout=0.1)
+            dist.barrier()
+            with pytest.raises(spmd.RankError, match=r"rank 0 left the job|lost touch earlier"):
+                control.exchange("step", [])
+
+    ranks(2).run(job, deadline=60)
+
+
+def test_more_notes_than_a_pipe_holds_all_arrive(ranks):
+    def job():
+        with own_channel() as control:
+            near, peer = control.neighbours, 1 - dist.get_rank()
+            notes = [bytes([turn % 251]) * (turn * 7 % 3000) for turn in range(1000)]
+            for turn, note in enumerate(notes):
+                near.post(peer, 9, turn, note)
+            assert [near.collect(peer, 9, turn) for turn in range(1000)] == notes
+
+    ranks(2).run(job, deadline=60)

@@ -1,7 +1,8 @@
 """Sets plans beside real runs: `python -m benchmarks.planning COMMAND`. It starts its own ranks.
 
 match  collectives, state and peak memory, for each layout
-time   step times, and AutoParallel's choice under a loose budget and a tight one
+time   step times, for each layout
+choice AutoParallel's choice, under a loose budget and a tight one
 depth  a deep model planned from a few blocks, against the same one compiled whole
 forms  Llama 3's state and communication, against the closed forms
 scale  the time and memory of `spmd plan` on Llama 3
@@ -10,6 +11,7 @@ scale  the time and memory of `spmd plan` on Llama 3
 from __future__ import annotations
 
 import argparse
+import functools
 import itertools
 import json
 import os
@@ -32,6 +34,8 @@ from torch.optim import AdamW
 import spmd
 from benchmarks import memory
 from benchmarks.race import over_ranks
+from benchmarks.ranks import launch
+from benchmarks.ranks import say_row as say
 from benchmarks.workloads import train_step
 from spmd import sharded
 from spmd._torch.allocations import recording
@@ -69,26 +73,41 @@ def llama_3(name: str, **changes: Any) -> transformers.LlamaConfig:
     return transformers.LlamaConfig(**sizes | changes, use_cache=False)
 
 
-def job(args: argparse.Namespace, rows: int, seed: int, device: str = "cpu") -> tuple[Any, ...]:
+def small_llama() -> tuple[Any, int, int]:
+    """Its memory is mostly state. With the configuration come a rank's rows and their length."""
     sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}
-    config = transformers.LlamaConfig(
-        **sizes, vocab_size=4096, num_hidden_layers=args.layers, use_cache=False
-    )
-    ids = torch.randint(4096, (rows, args.seq), generator=torch.Generator().manual_seed(seed))
+    config = transformers.LlamaConfig(**sizes, vocab_size=4096, num_hidden_layers=2)
+    return config, 2, 128
+
+
+def small_gpt2() -> tuple[Any, int, int]:
+    """Its memory is mostly activations, and its first and last weights are tied."""
+    sizes = {"n_embd": 128, "n_head": 4, "n_layer": 4, "n_positions": 256, "vocab_size": 2048}
+    dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+    return transformers.GPT2Config(**sizes, **dropouts, bos_token_id=0, eos_token_id=0), 4, 256
+
+
+MODELS = {"llama": small_llama, "gpt2": small_gpt2}
+
+
+def job(args: argparse.Namespace, group: int, seed: int, device: str = "cpu") -> tuple[Any, ...]:
+    """`group` is the number of ranks that pass one batch."""
+    config, rows, length = MODELS[args.model]()
+    config.use_cache, generator = False, torch.Generator().manual_seed(seed)
+    ids = torch.randint(config.vocab_size, (rows * group, length), generator=generator)
     with torch.device(device):
-        model = transformers.LlamaForCausalLM(config)
+        model = transformers.AutoModelForCausalLM.from_config(config).train()
     return model, AdamW(model.parameters(), 1e-4), {"input_ids": ids, "labels": ids.clone()}
 
 
-def say(*cells: Any) -> None:
-    if not dist.is_initialized() or dist.get_rank() == 0:
-        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+def chosen(args: argparse.Namespace) -> dict[str, Layout]:
+    layouts = LAYOUTS[args.ranks].items()
+    return {name: layout for name, layout in layouts if not args.only or name in args.only}
 
 
 def planned(layout: Layout, args: argparse.Namespace) -> Any:
-    """Every rank plans, so that ops are timed on cores as busy as they will be."""
     step = spmd.compile(parallel_mode=layout.mode(), backend=args.backend)(train_step)
-    values = job(args, args.rows * layout.group, 0, "meta")
+    values = job(args, layout.group, 0, "meta")
     return spmd.plan(step, values, world_size=dist.get_world_size()).to_json()
 
 
@@ -113,14 +132,12 @@ def match(args: argparse.Namespace) -> None:
         "Peak MiB",
         "Real",
     )
-    for name, layout in LAYOUTS[args.ranks].items():
-        if args.only and name not in args.only:
-            continue
+    for name, layout in chosen(args).items():
         plan, mode = planned(layout, args), layout.mode()
         step = spmd.compile(parallel_mode=mode, backend=args.backend)(train_step)
         memory.settled()
         with recording(torch.device("cpu")):
-            values = job(args, args.rows * layout.group, mode.data_rank)
+            values = job(args, layout.group, mode.data_rank)
             step(*values)
             step(*values)
             memory.settled()
@@ -142,50 +159,71 @@ def match(args: argparse.Namespace) -> None:
         say(name, len(plan["collectives"]), is_equal, f"{share:.3f}", is_same, *sizes)
 
 
-def race(calls: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
-    order, runs = random.Random(0), {name: list[float]() for name in calls}
-    for _ in range(rounds):
-        for name in order.sample(list(calls), len(calls)):
-            dist.barrier()
-            start = time.perf_counter()
-            calls[name]()
-            runs[name].append(time.perf_counter() - start)
-    return {name: statistics.median(over_ranks(each)) for name, each in runs.items()}
+def warmed(args: argparse.Namespace, mode: Any, group: int, budget: int | None = None) -> Any:
+    """A call of the step, which has been compiled."""
+    step = spmd.compile(parallel_mode=mode, backend=args.backend, memory_budget=budget)(train_step)
+    call = functools.partial(step, *job(args, group, mode.data_rank))
+    for _ in range(3):
+        call()
+    return call
+
+
+def step_times(call: Callable[[], Any], count: int) -> list[float]:
+    """Of calls in a row, after one that brings the ranks into step."""
+    runs = []
+    for _ in range(1 + count):
+        start = time.perf_counter()
+        call()
+        runs.append(time.perf_counter() - start)
+    return over_ranks(runs[1:])
 
 
 def timed(args: argparse.Namespace) -> None:
-    calls, plans, notes = {}, {}, {}
+    """A machine's speed drifts, so each plan is made between two runs of its step."""
+    say("Layout", "Measured ms", "Planned ms", "Ratio", "In each turn", "Compute, waits, bubble")
+    for name, layout in chosen(args).items():
+        call, turns = warmed(args, layout.mode(), layout.group), list[Any]()
+        runs = step_times(call, 4)
+        for _ in range(args.turns):
+            plan = None if dist.get_rank() else planned(layout, args)  # on an idle machine
+            runs = runs[-4:] + step_times(call, 4)
+            turns.append((statistics.median(runs), plan))
+        if dist.get_rank() == 0:
+            ratios = [plan["step_seconds"] / real for real, plan in turns]
+            real, plan = turns[ratios.index(ratio := statistics.median_low(ratios))]
+            stage = plan["stages"][-1]
+            parts = [stage[f"{part}_seconds"] for part in ("compute", "waiting", "bubble")]
+            figures = f"{real * 1e3:.0f}", f"{real * ratio * 1e3:.0f}", f"{ratio:.2f}"
+            each = " ".join(f"{ratio:.2f}" for ratio in ratios)
+            say(name, *figures, each, " ".join(f"{part * 1e3:.0f}" for part in parts))
 
-    def enter(name: str, mode: Any, rows: int, budget: int | None = None) -> None:
-        step = spmd.compile(parallel_mode=mode, backend=args.backend, memory_budget=budget)
-        step, values = step(train_step), job(args, rows, mode.data_rank)
-        for _ in range(3):
-            step(*values)
-        calls[name] = lambda: step(*values)
-        notes[name] = getattr(mode, "choice", ""), spmd.explain(step).to_json()["peak_bytes"]
 
+def choice(args: argparse.Namespace) -> None:
+    calls = {name: warmed(args, each.mode(), each.group) for name, each in LAYOUTS[2].items()}
+    peaks = {n: spmd.explain(call.func).to_json()["peak_bytes"] for n, call in calls.items()}
+    (tight,) = map(int, over_ranks([args.tight * peaks["replicate"]]))
     for name, layout in LAYOUTS[2].items():
-        plans[name] = planned(layout, args)
-        enter(name, layout.mode(), args.rows * layout.group)
-    tight = int(args.tight * plans["replicate"]["peak_bytes"])
-    (tight,) = map(int, over_ranks([tight]))
-    for name in ("shard_update", "fully_shard"):
-        layout = LAYOUTS[2][name]
-        try:
-            enter(f"{name}, within the tight budget", layout.mode(), args.rows, tight)
-        except spmd.SpmdError:
-            say(name, "cannot keep the tight budget")
-    enter("auto, loose", spmd.AutoParallel(), args.rows)
-    enter("auto, tight", spmd.AutoParallel(tight), args.rows)
-    seconds = race(calls, args.rounds)
-    say("Layout", "Measured ms", "Planned ms", "Ratio", "Peak MiB", "Choice")
-    for name, each in seconds.items():
-        plan = plans[name]["step_seconds"] if name in plans else float("nan")
-        figures = f"{each * 1e3:.0f}", f"{plan * 1e3:.0f}", f"{plan / each:.2f}"
-        say(name, *figures, f"{notes[name][1] / MIB:.0f}", notes[name][0])
-    for name, limit in (("auto, loose", float("inf")), ("auto, tight", tight)):
-        rivals = [s for n, s in seconds.items() if "auto" not in n and notes[n][1] <= limit]
-        say(name, f"{limit / MIB:.0f} MiB", f"{seconds[name] / min(rivals):.3f} of the fastest")
+        if layout.stages == 1 and over_ranks([peaks[name]])[0] > tight:
+            label = f"{name}, within the tight budget"
+            try:
+                calls[label], peaks[label] = warmed(args, layout.mode(), layout.group, tight), tight
+            except spmd.SpmdError:
+                say(name, "cannot keep the tight budget")
+    limits = {"auto, loose": None, "auto, tight": tight}
+    modes = {name: spmd.AutoParallel(limit) for name, limit in limits.items()}
+    calls |= {name: warmed(args, mode, 1) for name, mode in modes.items()}
+    order, runs = random.Random(0), {name: list[float]() for name in calls}
+    for _ in range(args.turns * 2):
+        for name in order.sample(list(calls), len(calls)):
+            runs[name] += step_times(calls[name], 2)
+    seconds = {name: statistics.median(each) for name, each in runs.items()}
+    say("Layout", "Measured ms", "MiB at most")
+    for name, peak in peaks.items():
+        say(name, f"{seconds[name] * 1e3:.0f}", f"{peak / MIB:.0f}")
+    for name, limit in limits.items():
+        fastest = min(seconds[n] for n, peak in peaks.items() if peak <= (limit or peak))
+        share = f"{seconds[name] / fastest:.3f} of the fastest that fits"
+        say(name, f"{seconds[name] * 1e3:.0f}", share, modes[name].choice)
 
 
 def depth(args: argparse.Namespace) -> None:
@@ -263,11 +301,11 @@ def scale(args: argparse.Namespace) -> None:
         say(name, ranks, length, *costs, len(plan["layouts"]), is_published, about)
 
 
-def _rank(rank: int, args: argparse.Namespace, store: str) -> None:
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{store}", world_size=args.ranks, rank=rank)
-    (match if args.command == "match" else timed)(args)
-    dist.destroy_process_group()
+def _rank(args: argparse.Namespace, scratch: str) -> None:
+    for model in args.models:
+        args.model = model
+        say(model, args.backend)
+        {"match": match, "time": timed, "choice": choice}[args.command](args)
 
 
 def main() -> None:
@@ -275,22 +313,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("command", choices=["match", "time", *alone])
+    parser.add_argument("command", choices=["match", "time", "choice", *alone])
     parser.add_argument("--ranks", type=int, choices=list(LAYOUTS), default=2)
     parser.add_argument("--backend", default="eager")
-    parser.add_argument("--layers", type=int)
-    parser.add_argument("--rows", type=int, default=2)
-    parser.add_argument("--seq", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
+    parser.add_argument("--layers", type=int, default=10, help="for depth")
+    parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--tight", type=float, default=0.65, help="of what replicas need")
     parser.add_argument("--only", nargs="*")
     args = parser.parse_args()
-    args.layers = args.layers or (10 if args.command == "depth" else 2)
     if args.command in alone:
         alone[args.command](args)
         return
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(_rank, (args, f"{folder}/store"), args.ranks)
+    launch(_rank, args, args.ranks)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def plan(
         step = rehearsal.step
         if isinstance(step, AutoStep):
             limit = step.limit or rehearsal.costs.hardware.memory
-            return searched(planner, world_size, rehearsal.rows * world_size, limit, 3)
+            return Report(searched(planner, world_size, rehearsal.rows * world_size, limit, 3))
         mode, budget = step.options.mode, step.tuning.budget
         if not isinstance(mode, PlacingMode):
             raise TypeError(
@@ -117,8 +117,8 @@ def plan(
         return Report(facts(sketch, rehearsal.costs, [rehearsal.build], limit=limit, **about))  # type: ignore[arg-type]
 
 
-def searched(planner: Planner, ranks: int, rows: int, limit: int, most: int) -> Report:
-    """The report of the best layout, with all that fit under `"layouts"`."""
+def searched(planner: Planner, ranks: int, rows: int, limit: int, most: int) -> dict[str, Any]:
+    """The facts of the best layout, with all that fit under `"layouts"`."""
     rehearsal, search = planner.rehearsal, Search(planner, ranks, rows, limit)
     checked = search.check(most)
     if not checked:
@@ -132,7 +132,6 @@ def searched(planner: Planner, ranks: int, rows: int, limit: int, most: int) -> 
         mode=repr(best.estimate.layout.mode()),
         limit=limit,
     )
-    found["predicted"].append("layouts")
     found["layouts"] = [
         {
             **dataclasses.asdict(each.layout),
@@ -144,7 +143,7 @@ def searched(planner: Planner, ranks: int, rows: int, limit: int, most: int) -> 
         }
         for each in search.fitting
     ]
-    return Report(found)
+    return found
 
 
 @contextlib.contextmanager

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import fx
+from torch.distributed.device_mesh import DeviceMesh
 
 from spmd.errors import PartitionError
+from spmd.mesh import default_device_type
 from spmd.modes import ParallelMode, Partitioned
 from spmd.partition import Strategy
 from spmd.planning import hardware as hardwares
+from spmd.planning.costs import Group
 from spmd.planning.layouts import Layout
 from spmd.planning.measure import this_job, this_machine
 from spmd.planning.planner import Planner
@@ -37,8 +40,19 @@ class AutoParallel(ParallelMode):
     is as in `spmd.plan`; by default the job's own devices and network are measured.
     """
 
-    def __init__(self, memory_budget: int | str | None = None, *, hardware: Any = None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        memory_budget: int | str | None = None,
+        *,
+        hardware: Any = None,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
+        super().__init__(mesh=mesh)
+        if mesh is not None and (mesh.ndim, mesh.device_type) != (1, kind := default_device_type()):
+            raise ValueError(
+                f"`mesh` has {mesh.ndim} dimensions on {mesh.device_type!r}, but AutoParallel "
+                f"takes one on {kind!r}, and divides it itself. Leave `mesh` out."
+            )
         self.memory_budget = parse_budget(memory_budget)
         self._hardware = hardwares.resolve(hardware)
         self._chosen: tuple[ParallelMode, int | None] | None = None  # with the budget to keep
@@ -70,26 +84,20 @@ class AutoStep(Step):
         self.hardware = self._auto._hardware
         self.limit = min(filter(None, (self._auto.memory_budget, self.tuning.budget)), default=None)
 
-    def __call__(self, args: tuple[Any, ...], kwargs: dict[str, Any], last: bool) -> Any:
-        arguments = self.named(args)
-        if arguments.keys() & kwargs.keys():
-            return self.fn(*args, **kwargs)  # for Python's own error
-        arguments |= kwargs
+    def _call(self, arguments: dict[str, Any], positional: int, last: bool) -> Any:
         if self.options.mode is self._auto:
             ensure_process_group()
             if self._auto._chosen is None:
-                self._choose(arguments, len(args))
+                self._choose(arguments, positional)
                 self.tuning.budget = None  # the choice has taken it in
             assert self._auto._chosen is not None
             mode, budget = self._auto._chosen
             self.tuning.budget = min(filter(None, (budget, self.tuning.budget)), default=None)
             self.options = dataclasses.replace(self.options, mode=mode)
         if not isinstance(self.options.mode, Pooled):
-            return super().__call__(args, kwargs, last)
+            return super()._call(arguments, positional, last)
         with self.options.mode.pooling(self._name, arguments, self.batch_dims):
-            pairs = list(arguments.items())
-            args, kwargs = tuple(value for _, value in pairs[: len(args)]), dict(pairs[len(args) :])
-            return super().__call__(args, kwargs, last)
+            return super()._call(arguments, positional, last)
 
     def _choose(self, arguments: dict[str, Any], positional: int) -> None:
         """Rank 0 searches, and the others take its word."""
@@ -132,6 +140,16 @@ def _total(rehearsal: Rehearsal) -> dict[str, float]:
     return {"search": sum(rehearsal.build.seconds.values())}
 
 
+def _pooling(rehearsal: Rehearsal, layout: Layout) -> float:
+    """The seconds that a call spends on joining the rows of a group."""
+    if layout.group == 1:
+        return 0.0
+    costs, group = rehearsal.costs, Group("pool", layout.group, 1)
+    sizes = (batch.tensor.nbytes * group.size for batch in rehearsal.batches)
+    gathers = sum(costs.collective("all_gather", nbytes, group) for nbytes in sizes)
+    return 2 * costs.meeting(layout.data * layout.group) + gathers
+
+
 def _best(rehearsal: Rehearsal, ranks: int, rows: int, limit: int, grouped: bool) -> list[Any]:
     search = Search(Planner(rehearsal), ranks, ranks * max(rows, 1), limit, grouped)
     checked = search.check(_COMPILED)
@@ -139,7 +157,7 @@ def _best(rehearsal: Rehearsal, ranks: int, rows: int, limit: int, grouped: bool
         raise search.nothing_fits()
     for each in checked:
         log.info("%s is predicted to take %.3g s", each.estimate.layout.code(), each.seconds)
-    best = checked[0]
+    best = min(checked, key=lambda each: each.seconds + _pooling(rehearsal, each.estimate.layout))
     words = (
         f"predicted {best.seconds:.3g} s and {format_bytes(best.sketch.peak_bytes)} for a step, "
         f"the best of {len(search.fitting)} layouts that fit in {format_bytes(limit)}"

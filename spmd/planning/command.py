@@ -21,6 +21,7 @@ from spmd.report.text import aligned, printable
 from spmd.runtime.tuning import format_bytes, parse_budget
 
 _MOST_BLOCKS = 4096
+_MOST_PRINTED = 10  # layouts
 _TASKS = ("MaskedLM", "Seq2SeqLM", "CausalLM")
 
 
@@ -46,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("spmd", description="A compiler for distributed training.")
     about = "Predict the layouts in which a language model fits, with AdamW. Nothing is launched."
     plan = parser.add_subparsers(dest="command", required=True).add_parser(
-        "plan", help=about, description=about
+        "plan", help=about, description=about, allow_abbrev=False
     )
     add = plan.add_argument
     add("model", metavar="MODEL", help="a transformers name, a folder or a config.json")
@@ -60,7 +61,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--seq", type=_count(2**22), required=True, metavar="S", help="tokens in a sequence")
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of all the state")
     add("--memory-budget", metavar="BYTES", help="for each rank, such as 70GB (default: all)")
-    add("--top", type=_count(2**16), default=10, metavar="K", help="layouts to print (default: 10)")
     add("--json", action="store_true", help="print the report as JSON, with every layout")
     add("--html", metavar="FILE", help="write the first layout's report as a page")
     return parser
@@ -99,7 +99,7 @@ def build_model(name: str, dtype: torch.dtype) -> nn.Module:
     )
 
 
-def _plan(options: argparse.Namespace) -> Report:
+def _plan(options: argparse.Namespace) -> tables.Facts:
     hardware = hardwares.resolve(options.hardware)
     budget = parse_budget(options.memory_budget)
     if options.html and not Path(options.html).absolute().parent.is_dir():
@@ -115,10 +115,9 @@ def _plan(options: argparse.Namespace) -> Report:
         return searched(planner, options.world_size, rows, limit, 1)
 
 
-def _listing(report: Report, top: int) -> str:
-    facts = report.to_json()
+def _listing(facts: tables.Facts) -> str:
     heads, rows = tables.layout_table(facts)
-    rows = rows[:top]
+    rows = rows[:_MOST_PRINTED]
     counts = ["Rows", *(str(each["rows"]) for each in facts["layouts"])]
     head, *lines = aligned([[*row[:-1], n] for row, n in zip([heads, *rows], counts, strict=False)])
     return "\n".join(
@@ -133,7 +132,7 @@ def _listing(report: Report, top: int) -> str:
             "",
             "AdamW's state and the gradients are in the parameters' dtype, with no float32 copy.",
             "",
-            f"The leader by estimate, compiled: {report}",
+            f"The leader by estimate, compiled: {Report(facts)}",
         ]
     )
 
@@ -142,11 +141,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Gives 1 if nothing fits, and 2 for bad input."""
     options = _parser().parse_args(argv)
     try:
-        report = _plan(options)
+        report = Report(facts := _plan(options))
         if options.html:
             report.to_html(options.html)
     except (SpmdError, ValueError, OSError) as error:
         print("spmd plan:", "\n".join(map(printable, str(error).splitlines())), file=sys.stderr)
         return 1 if type(error) is SpmdError else 2
-    print(json.dumps(report.to_json()) if options.json else _listing(report, options.top))
+    print(json.dumps(report.to_json()) if options.json else _listing(facts))
     return 0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,10 +19,11 @@ from spmd.partition.call import Call
 from spmd.passes.costs import Communication, CostCurve
 from spmd.passes.kernel import Sweep
 from spmd.passes.memory import is_alias, is_library_op, output_bytes, tensors_in
-from spmd.passes.meter import Meter
 from spmd.passes.profile import Profiler
 from spmd.pipelining.costs import flops
+from spmd.pipelining.loop import Loop
 from spmd.planning.hardware import Hardware
+from spmd.planning.stopwatch import Stopwatch, Trial
 
 aten = torch.ops.aten
 
@@ -30,6 +31,7 @@ _LOOKUPS = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.nll
 _SHAPES_ONLY = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
 # On this machine, ops up to these limits are run to be timed.
 _MOST_BYTES, _MOST_SECONDS = 2**26, 0.05
+_EXCHANGED = "gradient", "parameter", "update"  # the purposes that spmd's own exchanges serve
 _CACHE_SPEEDUP = 4  # of a CPU's cache over its memory
 
 
@@ -67,9 +69,9 @@ class Costs:
 
     def __init__(self, hardware: Hardware, fused: bool) -> None:
         self.hardware, self.fused = hardware, fused
-        self._meter = Meter()
+        self._stopwatch = Stopwatch()
 
-    def collective(self, kind: str, nbytes: int, group: Group) -> float:
+    def collective(self, kind: str, nbytes: int, group: Group, purpose: str = "") -> float:
         """The slowest level that the group crosses sets the pace."""
         hardware = self.hardware
         if group.size == 1:
@@ -82,25 +84,54 @@ class Costs:
             ):
                 # Members behind one crossing share the load between their links.
                 links = 1 if is_message else max(inner // group.stride, 1)
-                bandwidth = min(bandwidth, level.bandwidth * links * hardware.efficiency)
-                latency = level.latency
+                link = (purpose in _EXCHANGED and level.exchanges) or level.link
+                bandwidth = min(bandwidth, link.bandwidth * links * hardware.efficiency)
+                latency = link.latency
             inner = level.ranks or inner
         if is_message:
             return latency + nbytes / bandwidth
         rounds = math.ceil(math.log2(group.size)) * (2 if kind == "all_reduce" else 1)
         seconds = rounds * latency + sent_bytes(kind, nbytes, group.size) / bandwidth
-        if hardware.backend == "gloo":  # the rank packs and adds, and waits for its peers
+        if hardware.backend == "gloo" and not hardware.is_here:
+            # The rank packs and adds, and waits for its peers. Measured links include that.
             seconds += self.moving(2 * nbytes) + rounds * latency
         return seconds
 
+    def meeting(self, ranks: int) -> float:
+        """The seconds in which all ranks tell each other a few numbers."""
+        return self.collective("all_gather", 0, Group("world", ranks, 1))
+
     def moving(self, nbytes: float) -> float:
         return nbytes / (self.hardware.memory_bandwidth * self.hardware.efficiency)
+
+    def time_ahead(self, nodes: Iterable[fx.Node]) -> None:
+        """Runs those of a graph's ops that `op` would time, in the order of the graph."""
+        if self.hardware.is_here:
+            parts = (part for node in nodes for part in [node, *_products(node)])
+            self._stopwatch.run(found[0] for found in map(self._trial, parts) if found)
+
+    def _trial(self, node: fx.Node) -> tuple[Trial, float] | None:
+        """What to run on this machine's CPU to time a node, and which share of the node that is."""
+        call = node.meta.get("runtime")
+        if not self.hardware.is_here or self.hardware.backend != "gloo":
+            return None
+        if isinstance(call, Sweep):
+            numel = _swept(node)[0] // call.columns
+            return self._stopwatch.of_sweep(node, numel) if numel and not self.fused else None
+        trial = self._stopwatch.of_op(node) if self._is_run(node) else None
+        return (trial, 1.0) if trial else None
+
+    def _timed(self, node: fx.Node) -> float:
+        """Zero if the node is not run."""
+        if found := self._trial(node):
+            return self._stopwatch.seconds(found[0]) / found[1]
+        return self._stopwatch.time(node)[0] if self._is_run(node) else 0.0
 
     def op(self, node: fx.Node, inlined: Collection[fx.Node] = ()) -> float:
         """The seconds of a node's own compute. Collectives have none."""
         call = node.meta.get("runtime")
         if isinstance(call, Sweep):
-            return self._sweep(node, call)
+            return self._timed(node) or self._sweep(node, call)
         if call is not None:
             return 0.0 if hasattr(call, "__self__") else self._terms(node)
         op = node.target
@@ -110,9 +141,7 @@ class Costs:
             return 0.0
         if is_alias(node) and op is not aten.copy_.default:
             return self.hardware.op_latency if self.hardware.is_here and not self.fused else 0.0
-        modelled = self._modelled(node)
-        is_run = self.hardware.is_here and (not self.fused or is_library_op(node))
-        return (is_run and self._is_small(node) and self._meter.time(node)[0]) or modelled
+        return self._timed(node) or self._modelled(node)
 
     def _modelled(self, node: fx.Node) -> float:
         hardware, op = self.hardware, node.target
@@ -127,16 +156,19 @@ class Costs:
             seconds = max(seconds, work / (rate * hardware.efficiency))
         return hardware.op_latency + seconds
 
-    def _is_small(self, node: fx.Node) -> bool:
+    def _is_run(self, node: fx.Node) -> bool:
+        return (not self.fused or is_library_op(node)) and self._can_run(node)
+
+    def _can_run(self, node: fx.Node) -> bool:
+        is_op = isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")
+        if not self.hardware.is_here or not is_op or is_alias(node):
+            return False
         held = sum(map(output_bytes, [node, *node.all_input_nodes]))
         return held <= _MOST_BYTES and self._modelled(node) <= _MOST_SECONDS
 
     def _sweep(self, node: fx.Node, call: Sweep) -> float:
         given: Any = node.args[0]
-        nbytes = sum(map(tensor_bytes, _values(given)))
-        if "rows" in node.meta:  # an update, which may take only this rank's rows
-            operands = (each for row in node.meta["rows"] for each in row)
-            nbytes = sum(each.numel * each.node.meta["val"].dtype.itemsize for each in operands)
+        nbytes = _swept(node)[1]
         ops = [n.target for n in call.kernel.gm.graph.nodes if n.op == "call_function"]
         column = nbytes / call.columns
         seconds = self.moving(nbytes + column * ops.count(aten.copy_.default))
@@ -147,14 +179,9 @@ class Costs:
 
     def _terms(self, node: fx.Node) -> float:
         """Gradients that are written into a bucket or a total: products, and what is copied."""
-        seconds = 0.0
-        terms: Any = node.args
-        for args in terms:
-            values = _values(args if isinstance(args, Sequence) else [args])
-            is_pair = isinstance(args, tuple) and len(args) == len(values) == 2
-            if is_pair and all(v.dim() == 2 and v.is_floating_point() for v in values):
-                seconds += self.op(_product(*values))
-            elif values:
+        seconds = sum(map(self.op, _products(node)))
+        for args, values in _terms_of(node):
+            if values and not _is_product(args, values):
                 nbytes = 2 * sum(map(tensor_bytes, values))
                 if isinstance(args, tuple) and len(args) == 5:  # an embedding's table is zeroed
                     nbytes += args[2] * values[0].shape[-1] * values[0].dtype.itemsize
@@ -167,9 +194,7 @@ class Costs:
         return (seconds := self.op(node)), seconds
 
     def extras(self, node: fx.Node) -> tuple[int, int]:
-        is_op = isinstance(node.target, OpOverload) and node.target.namespace == "aten"
-        is_run = self.hardware.is_here and is_op and not is_alias(node) and self._is_small(node)
-        return self._meter.extras(node) if is_run else (0, 0)
+        return self._stopwatch.extras(node) if self._can_run(node) else (0, 0)
 
     def can_run(self, call: UnitCall) -> bool:
         return False
@@ -178,14 +203,44 @@ class Costs:
         return sum(map(output_bytes, call.segment))
 
 
-def _product(left: Tensor, right: Tensor) -> fx.Node:
-    graph = fx.Graph()
-    operands = graph.placeholder("left"), graph.placeholder("right")
-    node = graph.call_function(aten.mm.default, operands)
-    result = left.new_empty(left.shape[0], right.shape[1])
-    for each, value in zip((*operands, node), (left, right, result), strict=True):
-        each.meta["val"] = value
-    return node
+def _swept(node: fx.Node) -> tuple[int, int]:
+    """The elements and the bytes of a sweep's vectors. An update may take only this rank's rows."""
+    if "rows" in node.meta:
+        vectors = [(each.numel, each.node.meta["val"]) for row in node.meta["rows"] for each in row]
+    else:
+        vectors = [(largest(each.numel()) or 0, each) for each in _values(node.args[0])]  # type: ignore[arg-type]
+    return sum(n for n, _ in vectors), sum(n * value.dtype.itemsize for n, value in vectors)
+
+
+def _terms_of(node: fx.Node) -> list[tuple[Any, list[Tensor]]]:
+    """Each argument of a call that writes gradients, with the tensors in it."""
+    call = node.meta.get("runtime")
+    if call is None or isinstance(call, Sweep | Loop) or hasattr(call, "__self__"):
+        return []
+    return [(args, _values(args if isinstance(args, Sequence) else [args])) for args in node.args]
+
+
+def _is_product(args: Any, values: list[Tensor]) -> bool:
+    is_pair = isinstance(args, tuple) and len(args) == len(values) == 2
+    return is_pair and all(v.dim() == 2 and v.is_floating_point() for v in values)
+
+
+def adds_to_totals(node: fx.Node) -> bool:
+    """Whether the node is a pipeline's call that adds a microbatch's gradients to the others'."""
+    return node.op == "call_module" and str(node.target).startswith("add_")
+
+
+def _products(node: fx.Node) -> Iterator[fx.Node]:
+    """The matrix products that a call makes straight into buckets or totals, as nodes."""
+    for left, right in (values for args, values in _terms_of(node) if _is_product(args, values)):
+        graph, result = fx.Graph(), left.new_empty(left.shape[0], right.shape[1])
+        values = [result, left, right] if adds_to_totals(node) else [left, right]
+        operands = tuple(graph.placeholder("operand") for _ in values)
+        op = aten.addmm.default if adds_to_totals(node) else aten.mm.default
+        product = graph.call_function(op, operands)
+        for each, value in zip((*operands, product), (*values, result), strict=True):
+            each.meta["val"] = value
+        yield product
 
 
 class ModelledProfiler(Profiler):
@@ -196,13 +251,15 @@ class ModelledProfiler(Profiler):
         self.meter: Any = costs
 
     def seconds(self, nodes: Iterable[fx.Node]) -> dict[fx.Node, float]:
+        self.meter.time_ahead(nodes := list(nodes))
         return {node: self.meter.op(node) for node in nodes}
 
     def costs(self, wanted: Sequence[Communication]) -> dict[tuple[str, str], CostCurve]:
         sizes = 1, 2**22
         return {
             (kind, name): CostCurve(
-                sizes, tuple(self.meter.collective(kind, size, Group.of(name)) for size in sizes)
+                sizes,
+                tuple(self.meter.collective(kind, n, Group.of(name), "gradient") for n in sizes),
             )
             for kind, name in dict.fromkeys((each.kind, each.group) for each in wanted)
         }

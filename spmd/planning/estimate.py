@@ -186,7 +186,9 @@ class Estimator:
             unit.optimizer += self._states[name]
         waits = [0.0] * len(spans)
         for each in self._track.collectives:
-            waits[each.span] += self._costs.collective(each.kind, each.nbytes, each.group)
+            waits[each.span] += self._costs.collective(
+                each.kind, each.nbytes, each.group, each.purpose
+            )
         order = (unit for unit in units for _ in unit.names)
         last = {name: unit for unit in units for name in unit.names}
         level, floors = self._track.before[ACTIVATIONS], dict[int, int]()
@@ -234,7 +236,7 @@ class Estimator:
             turns.append(stage.seconds * scale + costs.moving(2 * gradients))
             steps = self._reductions(layout, gradients)
             steps += [("all_gather", *steps[0][1:])] if layout.shards > 1 else []
-            ending = sum(costs.collective(kind, nbytes, group) for kind, group, nbytes in steps)
+            ending = sum(costs.collective(kind, n, group, "gradient") for kind, group, n in steps)
             share = stage.parameters / max(self.parameter_bytes, 1) / layout.shards
             endings.append(ending + self._update * share)
             flying = min(count, layout.stages - index)

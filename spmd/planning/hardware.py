@@ -21,12 +21,20 @@ _MOST_FILE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
+class Link:
+    bandwidth: float  # bytes a second that one rank sends, while it receives as many
+    latency: float
+
+
+@dataclass(frozen=True)
 class Level:
     """The links within each run of `ranks` consecutive ranks. None stands for all of them."""
 
     ranks: int | None
-    bandwidth: float  # bytes a second that one rank sends, while it receives as many
-    latency: float
+    link: Link
+    # Where measured, as spmd's own exchanges of gradients and parameters find it. The figures of
+    # both then include the work of packing and adding.
+    exchanges: Link | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ def _dgx(name: str, flops: tuple[float, ...], hbm: float, link: float, card: flo
         memory=80 * 10**9,
         memory_bandwidth=hbm,
         flops={"bfloat16": half, "float16": half, "float32": single, "float64": double},
-        network=(Level(8, link, 5e-6), Level(None, card, 15e-6)),
+        network=(Level(8, Link(link, 5e-6)), Level(None, Link(card, 15e-6))),
     )
 
 
@@ -164,7 +172,7 @@ def _levels(given: Any) -> tuple[Level, ...]:
             )
         bandwidth = _quantity(entry["bandwidth"], f"{at}bandwidth", _RATES, "400 Gb/s")
         latency = _quantity(entry["latency"], f"{at}latency", _TIMES, "5 us")
-        levels.append(Level(ranks, bandwidth, latency))
+        levels.append(Level(ranks, Link(bandwidth, latency)))
         inner = ranks or inner
     return tuple(levels)
 

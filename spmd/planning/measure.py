@@ -7,7 +7,6 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,11 +15,10 @@ import torch
 import torch.distributed as dist
 
 from spmd._torch import tracing
-from spmd._torch.fake_groups import loopback_group
-from spmd.planning.hardware import BUILT_IN, Hardware, Level
+from spmd.planning.hardware import BUILT_IN, Hardware, Level, Link
+from spmd.planning.links import fitted, loopback, time_group
 from spmd.ranks import channel, lost_ranks_explained
 
-_MESSAGE_BYTES = 4 * 2**20
 _ACTIVITY = "measuring the network"
 
 
@@ -71,13 +69,12 @@ def _memory(device: torch.device) -> int:
     return min(total, int(text)) if text.isdigit() else total
 
 
-@functools.cache
-def _device(device: torch.device, threads: int) -> Hardware:
+def _device(device: torch.device) -> Hardware:
     source, target = (torch.ones(2**23, dtype=torch.float32, device=device) for _ in range(2))
     copy = _seconds(lambda: target.copy_(source), device)
     small, add = source[:8], torch.ops.aten.add.Tensor
     calls = _seconds(lambda: [add(small, small) for _ in range(200)], device)
-    is_cpu = device.type == "cpu"
+    is_cpu, threads = device.type == "cpu", torch.get_num_threads()
     return Hardware(
         f"this machine ({device.type}" + f", {threads} thread{'s' * (threads > 1)}" * is_cpu + ")",
         "measurements",
@@ -93,44 +90,13 @@ def _device(device: torch.device, threads: int) -> Hardware:
     )
 
 
-def _link(swap: Callable[[torch.Tensor, torch.Tensor], Any], device: torch.device) -> list[float]:
-    """The seconds in which two ranks swap a tiny message, and a large one."""
-    times = []
-    for nbytes in (64, _MESSAGE_BYTES):
-        pair = [torch.zeros(nbytes, dtype=torch.uint8, device=device) for _ in range(2)]
-        times.append(_seconds(functools.partial(swap, *pair), device, 9))
-    return times
-
-
-def _level(ranks: int | None, times: list[float]) -> Level:
-    return Level(ranks, _MESSAGE_BYTES / max(times[1] - times[0], times[1] / 2), times[0])
-
-
-@functools.cache
-def _loopback() -> Level:
-    store = dist.HashStore()
-
-    def play(rank: int) -> tuple[list[float], Any]:
-        group = loopback_group(store, rank, 2)
-
-        def swap(ours: torch.Tensor, theirs: torch.Tensor) -> None:
-            for work in (group.recv([theirs], 1 - rank, 0), group.send([ours], 1 - rank, 0)):
-                work.wait()
-
-        return _link(swap, torch.device("cpu")), group  # it must outlast the other's last wait
-
-    with ThreadPoolExecutor(2) as threads:
-        results = list(threads.map(play, range(2)))
-    return _level(None, results[0][0])
-
-
 def this_machine(device: torch.device, ranks: int) -> Hardware:
     """As if all the ranks ran here. Not collective."""
-    hardware = _device(device, torch.get_num_threads())
+    hardware = _device(device)
     if device.type != "cpu":  # one process cannot time the links between devices
         source = "measurements, and the network of h100"
         return replace(hardware, network=BUILT_IN["h100"].network, source=source)
-    level = _loopback() if ranks > 1 else Level(None, hardware.memory_bandwidth, 0.0)
+    level = loopback() if ranks > 1 else Level(None, Link(hardware.memory_bandwidth, 0.0))
     return replace(hardware, network=(level,), memory=hardware.memory // ranks)
 
 
@@ -138,22 +104,24 @@ def this_job(device: torch.device) -> Hardware:
     """With the network of the running job, and its smallest memory. Collective."""
     control = channel()
     with control.together(_ACTIVITY):
-        hardware = _device(device, torch.get_num_threads())
+        hardware = _device(device)
     local = int(os.environ.get("LOCAL_WORLD_SIZE", control.size))
     memory = hardware.memory // (local if device.type == "cpu" else 1)
     local, memory = map(min, zip(*control.exchange(_ACTIVITY, [local, memory]), strict=True))
+    with lost_ranks_explained():
+        groups: dict[int, Any] = {control.size: dist.group.WORLD}  # by the ranks of their level
+        if 1 < local < control.size and control.size % local == 0:
+            across = [list(range(first, control.size, local)) for first in range(local)]
+            groups = {
+                local: dist.new_subgroups(local)[0],
+                control.size: dist.new_subgroups_by_enumeration(across)[0],
+            }
+        own = [time_group(group.group_name, device) for group in groups.values()]
+    everyone = control.gather(_ACTIVITY, own)
     levels = []
-    for distance, ranks in ((1, local), (local, control.size)):
-        if distance < ranks:
-            peer = control.rank + (-distance if control.rank // distance % 2 else distance)
-            with lost_ranks_explained():
-                dist.all_reduce(torch.zeros(1, device=device))  # NCCL connects on a call by all
-                own = _link(functools.partial(_swap, peer), device) if peer < control.size else []
-            levels.append(_level(ranks, control.gather(_ACTIVITY, own)[0]))
+    for index, (ranks, group) in enumerate(groups.items()):
+        columns = zip(*(each[index] for each in everyone), strict=True)
+        levels.append(fitted(ranks, group.size(), list(map(statistics.fmean, columns))))
+        if group is not dist.group.WORLD:
+            dist.destroy_process_group(group)
     return replace(hardware, network=tuple(levels), memory=memory)
-
-
-def _swap(peer: int, ours: torch.Tensor, theirs: torch.Tensor) -> None:
-    ops = [dist.P2POp(dist.irecv, theirs, peer), dist.P2POp(dist.isend, ours, peer)]
-    for work in dist.batch_isend_irecv(ops):
-        work.wait()

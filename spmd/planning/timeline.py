@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 
@@ -50,7 +51,8 @@ def play(track: Track, costs: Costs) -> Played:
                 earlier = track.collectives[index - 1]
                 if earlier.start == each.start:  # one bucket, from one group on to the next
                     start = max(start, times[index - 1][1])
-            free[each.group.name] = start + costs.collective(each.kind, each.nbytes, each.group)
+            seconds = costs.collective(each.kind, each.nbytes, each.group, each.purpose)
+            free[each.group.name] = start + seconds
             times[index] = start, free[each.group.name]
     return Played(now, compute, times)
 
@@ -59,13 +61,15 @@ def play(track: Track, costs: Costs) -> Played:
 class Timeline:
     seconds: float
     tasks: list[list[tuple[float, Played]]]  # for each stage, each task's start
+    meetings: float  # the seconds in which the ranks check on each other
 
 
 def timeline(sketch: Sketch, costs: Costs) -> Timeline:
     tracks = {id(task.track): task.track for stage in sketch.stages for task in stage.tasks}
     played = {key: play(track, costs) for key, track in tracks.items()}
     begun: list[list[tuple[float, Played]]] = [[] for _ in sketch.stages]
-    clocks = [0.0] * len(sketch.stages)
+    meeting = costs.meeting(math.prod(group.size for group in sketch.mesh))
+    clocks = [meeting] * len(sketch.stages)  # each call starts with one
     arrivals: dict[Hashable, float] = {}
 
     def advance(rank: int, until: int) -> bool:
@@ -85,8 +89,9 @@ def timeline(sketch: Sketch, costs: Costs) -> Timeline:
     counts = [len(stage.tasks) for stage in sketch.stages]
     while sum(advance(rank, count - 1) for rank, count in enumerate(counts)):
         pass
-    clocks[:] = [max(clocks)] * len(clocks)  # the stages meet before the update
+    more = meeting if len(clocks) > 1 else 0.0  # stages meet before the update, and after it
+    clocks[:] = [max(clocks) + more] * len(clocks)
     for rank, count in enumerate(counts):
         advance(rank, count)
     assert list(map(len, begun)) == counts, "the stages would wait for each other"
-    return Timeline(max(clocks), begun)
+    return Timeline(max(clocks) + more, begun, meeting + 2 * more)

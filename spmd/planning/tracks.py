@@ -23,7 +23,7 @@ from spmd.passes.memory import KINDS, Memory, inlined_values, is_alias, output_b
 from spmd.passes.nodes import finished
 from spmd.pipelining.loop import Loop
 from spmd.pipelining.transfers import Transfer
-from spmd.planning.costs import Costs, Group
+from spmd.planning.costs import Costs, Group, adds_to_totals
 from spmd.planning.sketch import (
     ACTIVATIONS,
     COMMUNICATION,
@@ -56,7 +56,7 @@ def _label(node: fx.Node) -> tuple[str, str] | None:
         return LOOP, ""
     if isinstance(call, Sweep | Transfer):
         return "update", ""
-    if node.op == "call_module" and str(node.target).startswith("add_"):
+    if adds_to_totals(node):
         # A pipeline adds products to its totals. A stage's turn may have no other compute.
         origins = (arg.meta.get("origin") for arg in node.all_input_nodes)
         late = [each for each in origins if each and each.phase == "backward"]
@@ -122,6 +122,7 @@ class _Reader:
         self._at: dict[fx.Node, float] = {}
         self._span: dict[fx.Node, int] = {}
         self._calls: dict[int, dict[str, fx.Node]] = {}  # of each exchange, by method
+        costs.time_ahead(gm.graph.nodes)
         inlined = inlined_values(gm.graph) if costs.fused else ()
         for index, run in enumerate(self.runs):
             ends = list(itertools.accumulate(costs.op(node, inlined) for node in run.nodes))

@@ -11,7 +11,7 @@ from spmd.passes.memory import KINDS
 from spmd.planning.costs import Costs, Group, sent_bytes
 from spmd.planning.search import shortfall
 from spmd.planning.sketch import Bytes, Message, Sketch, Stage, Task
-from spmd.planning.timeline import Played, timeline
+from spmd.planning.timeline import Played, Timeline, timeline
 from spmd.runtime.history import Build
 
 _MOST_BARS = 600  # in one lane of the timeline; beyond that, neighbours merge
@@ -41,7 +41,7 @@ def facts(
     seconds: Counter[str] = Counter()
     for build in builds:
         seconds.update(build.seconds)
-    predicted = ["peak_bytes", "memory", "stages", "predicted_seconds"]
+    predicted = ["peak_bytes", "over_bytes", "memory", "stages", "predicted_seconds", "layouts"]
     over = max(peak - limit, 0) if limit else 0
     return {
         "step": step,
@@ -67,7 +67,7 @@ def facts(
             {
                 "peak_bytes": int(top.sum()),
                 "state_bytes": sum(each.nbytes for each in stage.state),
-                **_lanes(own, costs, times.seconds),
+                **_lanes(own, costs, times),
             }
             for stage, top, own in zip(sketch.stages, peaks, turns, strict=True)
         ],
@@ -77,6 +77,7 @@ def facts(
         ],
         "compile_seconds": dict(seconds),
         "notes": list(sketch.notes),
+        "layouts": [],
     }
 
 
@@ -150,9 +151,9 @@ def _curve(turns: Turns) -> list[list[float]]:
     return [[float(time), *(max(int(n), 0) for n in vector)] for time, vector in kept]
 
 
-def _lanes(turns: Turns, costs: Costs, seconds: float) -> dict[str, Any]:
+def _lanes(turns: Turns, costs: Costs, times: Timeline) -> dict[str, Any]:
     compute, messages = [], []
-    busy = inside = 0.0
+    busy, inside, seconds = 0.0, times.meetings, times.seconds
     for task, (begun, played) in turns:
         inside += played.seconds
         for start, end, index in played.compute:

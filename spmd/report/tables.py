@@ -133,7 +133,7 @@ def layout_table(facts: Facts) -> Table:
             "yes" if each["recomputes"] else "no",
             each["python"],
         ]
-        for each in facts.get("layouts", ())
+        for each in facts["layouts"]
     ]
     return heads, rows
 

@@ -1,11 +1,14 @@
+import itertools
 import logging
 from collections import UserDict
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
 import spmd
+from spmd._torch.allocations import recording
 from spmd.planning.layouts import Layout
 from spmd.planning.pooled import Pooled
 from tests import oracle
@@ -63,12 +66,12 @@ def _returns_rows(model, opt, batch):
     return loss, out.detach(), out.detach().mean(0), batch["x"]
 
 
-def _pools(layout):
+def _pools(layout, calls):
     mode = spmd.AutoParallel()
     mode._chosen = Pooled(layout), None
     step = spmd.compile(parallel_mode=mode, backend="eager")(_returns_rows)
     ours, theirs, rank = _build(), _build(), dist.get_rank()
-    for call, rows in enumerate([(2, 2), (3, 1), (0, 1)]):
+    for call, rows in enumerate(calls):
         parts = [oracle.randn(10 * call + r, n, 8) for r, n in enumerate(rows)]
         loss, out, mean, _ = _returns_rows(*theirs, {"x": torch.cat(parts)})
         actual = step(*ours, batch := UserDict(x=parts[rank]))
@@ -83,12 +86,48 @@ def _pools(layout):
 
 
 @pytest.mark.parametrize(
-    "layout",
-    [Layout(1, 1, "replicate", tensor=2), Layout(1, 1, "replicate", stages=2, microbatches=2)],
-    ids=["tensor", "pipeline"],
+    ("layout", "calls"),
+    [
+        (Layout(1, 1, "replicate", tensor=2), [(2, 2), (3, 1), (0, 1)]),
+        (Layout(1, 1, "replicate", stages=2, microbatches=2), [(2, 2), (3, 1), (0, 1)]),
+        (Layout(1, 2, "fully_shard", tensor=2), [(2, 2, 2, 2), (3, 1, 0, 2), (0, 0, 1, 2)]),
+        (Layout(2, 1, "replicate", stages=2, microbatches=2), [(2, 2, 2, 2), (3, 1, 1, 2)]),
+    ],
+    ids=["tensor", "pipeline", "fully_shard-tensor", "replicate-pipeline"],
 )
-def test_ranks_that_pool_their_rows_get_their_own_back(ranks, layout):
-    ranks(2).run(_pools, layout)
+def test_ranks_that_pool_their_rows_get_their_own_back(ranks, layout, calls):
+    ranks(len(calls[0])).run(_pools, layout, calls)
+
+
+def _keeps_a_budget():
+    """The activations alone are over it, so it takes recomputation, and rules out a pipeline."""
+    cpu, rank = torch.device("cpu"), dist.get_rank()
+
+    def build():
+        torch.manual_seed(0)
+        return oracle.with_sgd(Net(32, 6).double(), lr=0.01)
+
+    parts, theirs = [oracle.randn(r, 1024, 32) for r in range(2)], build()
+    free = spmd.plan(train, (*theirs, parts[0]), world_size=2, hardware="a100").to_json()
+    budget = int(0.75 * free["peak_bytes"])
+    mode = spmd.AutoParallel(budget, hardware="a100")
+    step, ours = spmd.compile(parallel_mode=mode, backend="eager")(train), build()
+    for _ in range(2):
+        step(*ours, parts[rank])
+    with recording(cpu) as changes:
+        loss = step(*ours, parts[rank])
+    expected = [train(*theirs, torch.cat(parts)).detach() for _ in range(3)][-1]
+    oracle.assert_same(loss, expected)
+    oracle.assert_same(oracle.over_stages(oracle.snapshot(ours)), oracle.snapshot(theirs))
+    report = spmd.explain(step).to_json()
+    peak = report["state_bytes"] + parts[rank].nbytes + max(itertools.accumulate(changes))
+    assert peak <= budget == report["limit_bytes"] and f"{budget:_}" in mode.choice
+    return mode.choice
+
+
+def test_a_budget_that_can_be_kept_is_kept(ranks):
+    first, second = ranks(2).run(_keeps_a_budget)
+    assert first == second
 
 
 def _cannot_fit():
@@ -114,6 +153,16 @@ def test_a_tight_budget_is_met_by_sharding():
     plan = spmd.plan(step, values, world_size=17).to_json()
     assert "fully_shard" in plan["mode"] and plan["peak_bytes"] <= weights
     assert "A100" in plan["hardware"]["name"]
+
+
+def _takes_a_mesh():
+    with pytest.raises(ValueError, match="`mesh` has 2 dimensions"):
+        spmd.AutoParallel(mesh=init_device_mesh("cpu", (1, 2)))
+    _trained(spmd.AutoParallel(hardware="a100", mesh=init_device_mesh("cpu", (2,))), 8, 4)
+
+
+def test_a_mesh_must_have_one_dimension(ranks):
+    ranks(2).run(_takes_a_mesh)
 
 
 def test_a_bad_budget_is_refused_at_once():

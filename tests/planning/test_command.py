@@ -62,6 +62,12 @@ def test_bad_options_get_one_line(config, capsys, options, message):
     assert message in capsys.readouterr().err
 
 
+def test_options_cannot_be_abbreviated(config, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", config, "--world-size", "2", "--seq", "8", "--hard", "a100"])
+    assert "unrecognized arguments: --hard" in capsys.readouterr().err
+
+
 def test_a_configuration_s_own_code_is_not_run(tmp_path, capsys):
     remote = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
     (tmp_path / "config.json").write_text(json.dumps(remote))

@@ -1,7 +1,7 @@
 import pytest
 
 from spmd.planning.costs import Costs, Group
-from spmd.planning.hardware import Level, resolve
+from spmd.planning.hardware import Level, Link, resolve
 from tests.planning.models import HARDWARE
 
 
@@ -15,8 +15,8 @@ def test_units_are_read(tmp_path):
     assert (hardware.name, hardware.memory, hardware.memory_bandwidth) == ("Lab", 2**34, 9e11)
     assert hardware.flops == {"float32": 15e12}
     assert hardware.network == (
-        Level(4, 1e11, pytest.approx(5e-6)),
-        Level(None, 12.5e9, pytest.approx(2e-5)),
+        Level(4, Link(1e11, pytest.approx(5e-6))),
+        Level(None, Link(12.5e9, pytest.approx(2e-5))),
     )
 
 

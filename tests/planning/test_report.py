@@ -1,5 +1,6 @@
 import re
 import shutil
+from pathlib import Path
 from subprocess import run
 
 import pytest
@@ -31,8 +32,9 @@ def test_explain_tells_of_recompiles_times_and_memory():
     assert {"capture", "partition", "passes", "back end"} <= facts["compile_seconds"].keys()
     assert "step_seconds" not in facts["predicted"] and "measured" in str(report)
     weights = sum(p.nbytes for p in model.parameters())
-    highest = [max(column) for column in zip(*facts["memory"]["curve"], strict=True)]
-    assert highest[1:4] == [weights, weights, pytest.approx(weights, abs=8)]
+    curve = facts["memory"]["curve"]
+    assert max(curve["parameters"]) == max(curve["optimizer_state"]) == weights
+    assert max(curve["gradients"]) == pytest.approx(weights, abs=8)
     assert facts["state_bytes"] == 2 * weights
 
 
@@ -54,6 +56,22 @@ def test_a_report_names_lines_and_replicated_ops_and_folds_blocks():
     assert lines["all_gather", "update"].endswith("opt.step()")
     assert re.search(r"blocks\.\[0-2\]\.up\.weight +3 .* replicated +dim 0 over data", text)
     assert "predicted" in text and "measured" not in text
+
+
+def _keys(value):
+    if isinstance(value, dict):
+        return set(value).union(*map(_keys, value.values()))
+    return set().union(*map(_keys, value)) if isinstance(value, list) else set()
+
+
+def test_the_json_has_no_key_that_the_docs_do_not_name():
+    step = spmd.compile(parallel_mode=spmd.AutoParallel(hardware="a100"))(train)
+    facts = spmd.plan(step, job(depth=1), world_size=11).to_json()
+    assert facts["layouts"] and facts["collectives"] and facts["compile_seconds"]
+    facts["compile_seconds"] = {}  # its keys are labels
+    docs = (Path(__file__).parents[2] / "docs" / "planning.md").read_text()
+    table = docs[docs.index("| Key | Value |") :].partition("\n\n")[0]
+    assert _keys(facts) <= set(re.findall(r"`(\w+)`", table))
 
 
 @pytest.fixture(scope="module")

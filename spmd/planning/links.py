@@ -16,7 +16,7 @@ import torch.distributed as dist
 from spmd import collectives
 from spmd._torch.loopback import thread_group
 from spmd.passes.context import Context
-from spmd.passes.costs import _collective as collective_call
+from spmd.passes.costs import collective_call
 from spmd.planning.hardware import Level, Link
 
 _TINY = 256

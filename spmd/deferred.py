@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.optim import Optimizer
 
-from spmd._torch.dtensor import forward_pre_hooks, is_tracing, optimizer_load_pre_hooks
+from spmd._torch.dtensor import forward_pre_hooks, has_fake_mode, optimizer_load_pre_hooks
 from spmd.errors import RankError
 from spmd.ranks import Channel, channel, ensure_process_group, lost_ranks_explained
 
@@ -59,7 +59,7 @@ def arrive(activity: str, timeout: float | None = None) -> Channel:
 
 
 def _finish(name: str) -> None:
-    if any(work.is_waiting for work in pending) and not is_tracing():
+    if any(work.is_waiting for work in pending) and not has_fake_mode():
         arrive(f"{name}, with an update deferred,")
 
 

@@ -61,7 +61,7 @@ def version(tensor: Tensor) -> int:
     return tensor._version
 
 
-def is_tracing() -> bool:
+def has_fake_mode() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 

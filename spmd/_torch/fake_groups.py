@@ -6,7 +6,6 @@ import contextlib
 import sys
 import uuid
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
@@ -60,12 +59,3 @@ def fake_world(size: int) -> Iterator[None]:
     finally:
         dist.destroy_process_group()
         sys.excepthook = hook
-
-
-def loopback_group(store: dist.Store, rank: int, size: int) -> Any:
-    """A gloo group over this machine's loopback interface, for one thread of this process."""
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
-    options._timeout = timedelta(seconds=30)
-    return gloo(store, rank, size, options)

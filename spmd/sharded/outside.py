@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from spmd import deferred
 from spmd._torch.dtensor import (
     forward_pre_hooks,
-    is_tracing,
+    has_fake_mode,
     load_pre_hooks,
     local,
     own_tensors,
@@ -174,7 +174,7 @@ class _Label:
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         call = getattr(_thread, "call", None)
-        if call is None and not is_tracing() and (call := _Call(module, self)):
+        if call is None and not has_fake_mode() and (call := _Call(module, self)):
             call.start()
         if call and call.module is module:
             call.depth += 1
@@ -200,7 +200,7 @@ class _Generate:
         return type(self._module).generate.__get__(self._module)  # type: ignore[attr-defined]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        inside = getattr(_thread, "call", None) is not None or is_tracing()
+        inside = getattr(_thread, "call", None) is not None or has_fake_mode()
         if inside or not (call := _Call(self._module, self._label, _KEPT_BYTES)):
             return self.__wrapped__(*args, **kwargs)
         call.depth = 1

@@ -26,6 +26,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import fx
 
+from spmd._torch.graphs import Graph
+
 Phase = Literal["forward", "backward", "update"]
 
 
@@ -95,7 +97,7 @@ def numbered_prefixes(module: str) -> tuple[str, ...]:
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
     """New nodes, each with a shallow copy of its `meta`."""
-    copy = fx.Graph()
+    copy = Graph()
     nodes: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
         nodes[node] = copy.node_copy(node, nodes.__getitem__)

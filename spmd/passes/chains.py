@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -28,24 +29,34 @@ _UNTAGGED = {
 _CONSTANTS = {aten.zeros.default: 0, aten.ones.default: 1, aten.full.default: None}
 
 
+@functools.cache
+def _works_by_element(op: OpOverload) -> bool:
+    return op in _CONSTANTS or op in _UNTAGGED or torch.Tag.pointwise in op.tags
+
+
 def is_elementwise(node: fx.Node, effects: Effects) -> bool:
     """Whether the node is in the update, and takes only scalars and tensors of its own shape."""
-    op, value = node.target, static_value(node)
-    if value is None or not value.dim() or phase(node) != "update" or value.is_complex():
+    op = node.target
+    if phase(node) != "update" or not isinstance(op, OpOverload) or not _works_by_element(op):
         return False
-    if not isinstance(op, OpOverload) or node.meta.get("eager") or not effects.is_free(node):
+    value = static_value(node)
+    if value is None or not value.dim() or value.is_complex():
+        return False
+    if node.meta.get("eager") or not effects.is_free(node):
         return False
     if op in _CONSTANTS:
         return not node.all_input_nodes
-    if op not in _UNTAGGED and torch.Tag.pointwise not in op.tags:
-        return False
-    kinds = set()
-    for arg in map(static_value, node.all_input_nodes):
-        if arg is None or arg.is_complex():
+    has_vector = False
+    for source in node.all_input_nodes:
+        if source.meta.get("val") is value:  # the usual case, as equal fakes are shared
+            has_vector = True
+        elif (arg := static_value(source)) is None or arg.is_complex():
             return False
-        if arg.dim():
-            kinds.add((arg.shape, arg.device))
-    return kinds == {(value.shape, value.device)}
+        elif arg.dim():
+            if (arg.shape, arg.device) != (value.shape, value.device):
+                return False
+            has_vector = True
+    return has_vector
 
 
 @dataclass(frozen=True)

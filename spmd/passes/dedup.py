@@ -29,8 +29,8 @@ def dedup_collectives(gm: fx.GraphModule) -> None:
     for node in graph.nodes:
         equal[node] = node
         if effects.is_free(node):
-            arguments = key([node.args, sorted(node.kwargs.items())])
-            equal[node] = first_with.setdefault((node.target, arguments), node)
+            keywords = key(sorted(node.kwargs.items())) if node.kwargs else ()
+            equal[node] = first_with.setdefault((node.target, key(node.args), keywords), node)
 
     repeats = [node for node in graph.nodes if is_collective(node) and equal[node] is not node]
     for node in reversed(repeats):

@@ -7,8 +7,11 @@ Python function. Such a call may change or keep whatever it is given, so those v
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
 from collections import defaultdict
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -26,12 +29,28 @@ def is_runtime_call(node: fx.Node) -> bool:
     return "runtime" in node.meta
 
 
+class _Op(NamedTuple):
+    is_collective: bool
+    mutates: bool
+    aliases: bool  # its result may share its first argument's memory
+    is_pure: bool
+
+
+@functools.cache
+def _facts(op: OpOverload) -> _Op:
+    communicates = op in collectives.COLLECTIVES or op.namespace == FUNCTIONAL_NAMESPACE
+    if communicates:
+        is_pure = op.name() not in POINT_TO_POINT
+    else:
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        is_pure = op.namespace in _PURE_NAMESPACES and not returns_nothing(op) and not draws
+    aliases = is_view(op) or op is collectives.wait or op is torch.ops.aten.copy_.default
+    return _Op(communicates, mutates(op), aliases, is_pure)
+
+
 def is_collective(node: fx.Node) -> bool:
     """Whether the node is a functional collective, or the wait for one."""
-    op = node.target
-    return isinstance(op, OpOverload) and (
-        op in collectives.COLLECTIVES or op.namespace == FUNCTIONAL_NAMESPACE
-    )
+    return isinstance(node.target, OpOverload) and _facts(node.target).is_collective
 
 
 def _is_size(node: fx.Node) -> bool:
@@ -43,70 +62,86 @@ def _is_opaque(node: fx.Node) -> bool:
     if not node.op.startswith("call") or is_runtime_call(node):
         return False
     if isinstance(node.target, OpOverload):
-        return mutates(node.target)
+        return _facts(node.target).mutates
     return node.target is not operator.getitem and not _is_size(node)
 
 
 def _is_pure(node: fx.Node) -> bool:
-    if node.op != "call_function" or _is_opaque(node):
-        return False
-    op = node.target
-    if not isinstance(op, OpOverload):
-        return True
-    if is_collective(node):
-        return op.name() not in POINT_TO_POINT
-    return op.namespace in _PURE_NAMESPACES and not returns_nothing(op) and not _draws(node)
+    if isinstance(node.target, OpOverload):
+        facts = _facts(node.target)
+        return facts.is_pure and (not facts.mutates or is_runtime_call(node))
+    return node.op == "call_function" and not _is_opaque(node)
 
 
-def _draws(node: fx.Node) -> bool:
-    assert isinstance(node.target, OpOverload)
-    return torch.Tag.nondeterministic_seeded in node.target.tags
+def _makes_its_own(target: Any) -> bool:
+    """Whether any node with this target has memory of its own, and changes no other."""
+    return isinstance(target, OpOverload) and not (_facts(target).aliases or _facts(target).mutates)
 
 
 class Effects:
-    """The aliases and side effects in a graph, as it stood when this was made."""
+    """The aliases and side effects in a graph, as it stood when this was made.
+
+    Most passes make one, so it looks closely only at the nodes that may alias or write.
+    """
 
     def __init__(self, graph: fx.Graph) -> None:
+        self._nodes = nodes = list(graph.nodes)
+        self._position = dict(zip(nodes, itertools.count()))
+        self._users = [tuple(node.users) for node in nodes]
         self._roots: dict[fx.Node, frozenset[fx.Node]] = {}
-        self._readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-        for node in graph.nodes:
-            for root in {root for arg in node.all_input_nodes for root in self.roots(arg)}:
-                self._readers[root].append(node)
-            self.roots(node)
-        self.write_backs = [node for node in graph.nodes if self._is_write_back(node)]
-        plain = set(self.write_backs)
+        self._aliases: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        targets = {id(node.target): node.target for node in nodes if node.op != "placeholder"}
+        unusual = {key for key, target in targets.items() if not _makes_its_own(target)}
+        opaque = []
+        for node in [node for node in nodes if id(node.target) in unusual]:
+            for root in self.roots(node):
+                self._aliases[root].append(node)
+            if _is_opaque(node):
+                opaque.append(node)
+        write_backs = dict.fromkeys(filter(self._is_write_back, opaque))
         self._volatile = {
             root
-            for node in graph.nodes
-            if _is_opaque(node) and node not in plain
+            for node in opaque
+            if node not in write_backs
             for each in (node, *node.all_input_nodes)
             for root in self.roots(each)
         }
-        self.write_backs = [node for node in self.write_backs if not self.touches_volatile(node)]
+        self.write_backs = [node for node in write_backs if not self.touches_volatile(node)]
 
     def roots(self, node: fx.Node) -> frozenset[fx.Node]:
         """The nodes whose memory this node's value may share."""
-        if node not in self._roots:
-            self._roots[node] = self._find_roots(node)
-        return self._roots[node]
+        if (roots := self._roots.get(node)) is None:
+            roots = self._roots[node] = self._find_roots(node)
+        return roots
 
     def _find_roots(self, node: fx.Node) -> frozenset[fx.Node]:
-        inputs = node.all_input_nodes
         if isinstance(node.meta.get("val"), _SIZES):
             return frozenset()
-        if ir.is_write(node) or is_view(node.target) or node.target is collectives.wait:
+        if node.op == "placeholder":
+            return frozenset((node,))
+        op, inputs = node.target, node.all_input_nodes
+        if isinstance(op, OpOverload) and _facts(op).aliases:
             return self.roots(inputs[0])
-        if node.target is operator.getitem and inputs:
+        if op is operator.getitem and inputs:
             source = inputs[0]
             if is_view(source.target) or _is_opaque(source) or source.target is operator.getitem:
                 return self.roots(source)
         if _is_opaque(node):
-            return frozenset([node]).union(*map(self.roots, inputs))
-        return frozenset([node])
+            return frozenset((node,)).union(*map(self.roots, inputs))
+        return frozenset((node,))
+
+    def _reading(self, root: fx.Node) -> set[int]:
+        """The positions of the nodes that take the root's memory."""
+        position = self._position
+        if root not in position:
+            return set()
+        names = (root, *self._aliases.get(root, ()))
+        users = [user for name in names for user in self._users[position[name]]]
+        return {position[user] for user in users if user in position}
 
     def readers(self, node: fx.Node) -> list[fx.Node]:
         """The nodes that take this value or an alias of it."""
-        return [reader for root in self.roots(node) for reader in self._readers[root]]
+        return [self._nodes[i] for root in self.roots(node) for i in sorted(self._reading(root))]
 
     def is_returned(self, node: fx.Node) -> bool:
         return any(reader.op == "output" for reader in self.readers(node))
@@ -115,10 +150,15 @@ class Effects:
         """Whether the node stores into an input that nothing reads afterwards."""
         if not ir.is_write(node) or node.users:
             return False
-        return all(root.op == "placeholder" for root in self.roots(node)) and not any(
-            reader > node and reader.op != "output" and not is_runtime_call(reader)
-            for reader in self.readers(node)
-        )
+        here = self._position[node]
+        for root in self.roots(node):
+            if root.op != "placeholder":
+                return False
+            for position in self._reading(root):
+                reader = self._nodes[position]
+                if position > here and reader.op != "output" and not is_runtime_call(reader):
+                    return False
+        return True
 
     def touches_volatile(self, node: fx.Node) -> bool:
         return bool(self._volatile) and any(

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from spmd import collectives, ir
 from spmd._torch.nodes import keep_in_graph
 from spmd._torch.profiler import profiled
+from spmd._torch.tracing import is_symbolic
 
 
 def static_value(node: Any) -> Tensor | None:
@@ -19,7 +20,8 @@ def static_value(node: Any) -> Tensor | None:
     value = node.meta.get("val") if isinstance(node, fx.Node) else None
     if not isinstance(value, Tensor) or value.layout != torch.strided:
         return None
-    return value if all(isinstance(size, int) for size in value.shape) else None
+    is_static = not is_symbolic(value) or all(isinstance(size, int) for size in value.shape)
+    return value if is_static else None
 
 
 def nbytes(node: fx.Node) -> int:

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from torch import fx
 
+from spmd._torch.graphs import is_ordered
 from spmd._torch.tracing import graph_module
 from spmd.errors import SpmdError
 from spmd.fx import get_output_node
@@ -79,8 +80,9 @@ def interface(graph: fx.Graph) -> tuple[int, int]:
     return len(graph.find_nodes(op="placeholder")), count
 
 
-def verify(gm: fx.GraphModule, expected: tuple[int, int]) -> None:
-    gm.graph.lint()
+def verify(gm: fx.GraphModule, expected: tuple[int, int], thorough: bool = True) -> None:
+    if thorough or not is_ordered(gm.graph):
+        gm.graph.lint()
     if (found := interface(gm.graph)) != expected:
         raise RuntimeError(f"the graph has {found} inputs and outputs, and had {expected}")
     if next(reversed(gm.graph.nodes)).op != "output":
@@ -89,7 +91,7 @@ def verify(gm: fx.GraphModule, expected: tuple[int, int]) -> None:
 
 def run_passes(gm: fx.GraphModule, passes: Sequence[Pass], context: Context) -> fx.GraphModule:
     """Apply the passes in turn. One that fails, or leaves a broken graph, is named."""
-    expected = interface(gm.graph)
+    expected, ours = interface(gm.graph), default_passes()
     for apply in passes:
         name = getattr(apply, "__name__", repr(apply))
         start = time.perf_counter()
@@ -98,7 +100,7 @@ def run_passes(gm: fx.GraphModule, passes: Sequence[Pass], context: Context) -> 
             if result is not None and not isinstance(result, fx.GraphModule):
                 raise TypeError(f"it returned {type(result).__name__}, not a GraphModule or None")
             gm = gm if result is None else result
-            verify(gm, expected)
+            verify(gm, expected, thorough=apply not in ours)
         except Exception as error:
             if getattr(error, "_spmd_on_all_ranks", False):  # another rank's, which names its own
                 raise

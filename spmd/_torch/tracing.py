@@ -15,6 +15,7 @@ from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import (
     DimDynamic,
@@ -25,8 +26,9 @@ from torch.nn.modules import module, transformer
 from torch.optim import optimizer
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
-    _disable_current_modes,
     _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
 )
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -41,7 +43,7 @@ __all__ = [
 
 dispatch_modes = _get_current_dispatch_mode_stack
 no_function_modes = torch._C.DisableTorchFunction
-copy_each = torch._foreach_copy_
+pop_mode, push_mode = _pop_mode, _push_mode
 
 VALUE_DEPENDENT_ERRORS = (
     GuardOnDataDependentSymNode,
@@ -79,10 +81,55 @@ def new_fake_mode() -> FakeTensorMode:
     return FakeTensorMode(shape_env=ShapeEnv(duck_shape=False), static_shapes=True)
 
 
-def meta_tensor(fake: FakeTensor) -> torch.Tensor:
-    """What a fake tensor is made from."""
-    with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(fake.fake_mode):
-        return torch.ops.aten.detach.default(fake)
+def fake_maker(like: FakeTensor) -> Callable[[], FakeTensor]:
+    """Makes new fakes with that one's layout, in a third of the time that the constructor takes."""
+    mode, device = like.fake_mode, like.fake_device
+    with no_python_dispatcher(), fake_tensor.in_kernel_invocation_manager(mode):
+        meta = torch.ops.aten.detach.default(like)
+    attributes = dict(vars(FakeTensor(mode, meta, device)))
+
+    def make() -> FakeTensor:
+        with no_function_modes(), torch._C._DisableTorchDispatch():
+            own = meta.data  # which has a version counter of its own
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, own, False, dispatch_device=True, device_for_backend_keys=device
+        )
+        if mode._allow_unsafe_data_ptr_access:
+            torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+        else:
+            torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(attributes)
+        return fake
+
+    return make
+
+
+def is_seeded(op: Any) -> bool:
+    return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op._tags
+
+
+def is_only_mode(mode: TorchDispatchMode) -> bool:
+    """Whether ops go to this mode, then to fake tensors, and to no other."""
+    return torch._C._len_torch_dispatch_stack() == 2 and torch._C._get_dispatch_stack_at(1) is mode
+
+
+def runs_no_hooks() -> bool:
+    """Whether a torch function gets to the dispatch modes with no other Python on the way."""
+    return not (
+        torch._C._len_torch_function_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(False)
+    )
+
+
+def only_computes() -> bool:
+    """Whether autograd, in both directions, and autocast are off."""
+    return not (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch.is_inference_mode_enabled()
+        or torch._C._is_any_autocast_enabled()
+    )
 
 
 def is_traced(tensor: torch.Tensor) -> bool:
@@ -123,8 +170,13 @@ def forget_new_symbols(mode: FakeTensorMode) -> None:
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Steps out of the trace."""
-    with no_function_modes(), _disable_current_modes():
-        yield
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        with no_function_modes():
+            yield
+    finally:
+        for mode in reversed(modes):
+            _push_mode(mode)
 
 
 @contextlib.contextmanager

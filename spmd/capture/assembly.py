@@ -12,6 +12,7 @@ from torch import Tensor, fx
 
 from spmd import ir
 from spmd._torch import tracing
+from spmd._torch.graphs import Graph
 from spmd.capture.builder import Known
 from spmd.capture.inputs import Given, Inputs
 from spmd.capture.lessons import Lessons
@@ -162,7 +163,7 @@ class Assembly:
     def _rebuild(
         self, live: set[fx.Node], changed: dict[Given, fx.Node], counters: list[Any]
     ) -> Assembled:
-        graph = fx.Graph()
+        graph = Graph()
         new: dict[fx.Node, fx.Node] = {}
         sources: dict[str, Source] = {}
         for old, info, source in self._placeholders(live, changed):

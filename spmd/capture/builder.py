@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from spmd._torch import tracing
+from spmd._torch.graphs import Graph
 from spmd.capture.fakes import Fakes
 from spmd.capture.scalars import Expr, Tape
 from spmd.ir import Origin
@@ -20,6 +21,7 @@ from spmd.sizes import SizeNodes, Symbolic, expression
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+_NOT_PLAIN = fx.Node | list | Symbolic
 
 
 @dataclass(frozen=True)
@@ -73,9 +75,7 @@ def ancestors(
 
 
 def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
-        return False
-    return named_arguments(op, args, kwargs).get("dropout_p") != 0
+    return tracing.is_seeded(op) and named_arguments(op, args, kwargs).get("dropout_p") != 0
 
 
 def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -86,11 +86,12 @@ def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dic
 
 class Builder:
     def __init__(self, tape: Tape) -> None:
-        self.graph = fx.Graph()
+        self.graph = Graph()
         self.fakes = Fakes()
         self.fake_mode = self.fakes.mode
         self.origin = Origin("forward")
         self.scalars: dict[Expr, fx.Node] = {}
+        self.numbers: set[fx.Node] = set()  # the nodes of `Known` values, each made once
         self._tape = tape
         self._sizes = SizeNodes(self.graph)
         self._known: dict[tuple[Known, str], fx.Node] = {}
@@ -115,6 +116,7 @@ class Builder:
                     self.scalars[value.number] = self.placeholder(val)
                 given = self.scalars[value.number]
                 self._known[key] = self.emit(aten._to_copy.default, given, **kind)
+            self.numbers.add(self._known[key])
         return self._known[key]
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,16 +127,16 @@ class Builder:
     def emit(self, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
         fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda arg: arg.meta["val"])
-        return self._append(op, args, kwargs, self.fakes.result(op, fake_args, fake_kwargs))
+        return self.append(op, args, kwargs, self.fakes.result(op, fake_args, fake_kwargs))
 
     def record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> Any:
         """As `call`, for an op whose fake result is at hand."""
         args, kwargs = fx.node.map_aggregate((args, kwargs), self.lower)  # type: ignore[misc]
-        return self.unpack(self._append(op, args, kwargs, self.fakes.val(result)))
+        return self.unpack(self.append(op, args, kwargs, self.fakes.val(result)))
 
     def mark(self, marker: Any, value: Value) -> fx.Node:
         node = self.node(value)
-        return self._append(
+        return self.append(
             marker, (node,), {}, self.fakes.result(aten.empty_like.default, (node.meta["val"],), {})
         )
 
@@ -145,18 +147,19 @@ class Builder:
         return [
             None
             if item is None
-            else self.unpack(self._append(operator.getitem, (node, i), {}, item))
+            else self.unpack(self.append(operator.getitem, (node, i), {}, item))
             for i, item in enumerate(val)
         ]
 
-    def _append(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: Any) -> fx.Node:
-        node = self.graph.call_function(op, tuple(args), dict(kwargs))
+    def append(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], val: Any) -> fx.Node:
+        node = self.graph.create_node("call_function", op, tuple(args), kwargs)
         node.meta.update(val=val, origin=self.origin)
-        self._sizes.learn(node)
-        if isinstance(val, torch.Tensor):
+        if not isinstance(val, torch.Tensor):
+            self._sizes.learn(node)
+        elif tracing.is_symbolic(val):
             for dim, size in enumerate(val.shape):
                 if isinstance(size, torch.SymInt) and self._sizes.is_new(size):
-                    self._append(aten.sym_size.int, (node, dim), {}, size)
+                    self.append(aten.sym_size.int, (node, dim), {}, size)
         return node
 
     def lower(self, arg: Any) -> Any:
@@ -172,7 +175,7 @@ class Builder:
     def fold(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Known | None:
         if op is aten.full.default and not args[0] and isinstance(args[1], int | float):
             return self.known(args[1], kwargs["dtype"], kwargs["device"])
-        if not _foldable(op) or not all(map(_is_plain, args)):
+        if not all(map(_is_plain, args)) or not _foldable(op):
             return None
         inputs = [arg for arg in args if isinstance(arg, Known)]
         options = {k: v for k, v in kwargs.items() if k not in ("device", "pin_memory")}
@@ -218,6 +221,7 @@ def _is_counting(op: Any, args: Sequence[Any], options: dict[str, Any]) -> bool:
     return is_increment and args[0].dtype in (torch.float32, torch.float64)
 
 
+@functools.cache
 def _foldable(op: Any) -> bool:
     tags = getattr(op, "tags", ())
     is_pointwise = torch.Tag.pointwise in tags and len(tracing.schema(op).returns) == 1
@@ -225,7 +229,7 @@ def _foldable(op: Any) -> bool:
 
 
 def _is_plain(arg: Any) -> bool:
-    return not isinstance(arg, fx.Node | list | Symbolic)
+    return not isinstance(arg, _NOT_PLAIN)
 
 
 def same_sizes(a: Iterable[Any], b: Iterable[Any]) -> bool:

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from spmd._torch import tracing
-from spmd._torch.memory import is_aliased, tensor_at
+from spmd._torch.memory import copy_all, is_aliased, tensor_at
 from spmd.capture.reads import Read
 
 
@@ -51,4 +50,4 @@ class Counters:
             self._flat.fill_(number)
         else:
             tensors = self._tensors()
-            tracing.copy_each(tensors, [tensors[0].new_tensor(number)] * len(tensors))
+            copy_all(tensors, [tensors[0].new_tensor(number)] * len(tensors))

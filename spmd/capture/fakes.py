@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -19,15 +19,18 @@ def _is_repeatable(op: Any) -> bool:
     return getattr(op, "namespace", None) == "aten" and _UNREPEATABLE.isdisjoint(op.tags)
 
 
-def _key(value: Any) -> Any:
+def signature(value: Any) -> Any:
+    """All that an op's fake result can depend on, as a key."""
     kind = type(value)
     if kind is tracing.FakeTensor:
         sizes = (*value.shape, *value.stride(), value.storage_offset())
         if tracing.is_symbolic(value):
             sizes = tuple(size if type(size) is int else expression(size) for size in sizes)
         return sizes, value.dtype, value.fake_device, value.is_conj(), value.is_neg()
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
+    if kind is int:
+        return value
+    if isinstance(value, (list, tuple)):
+        return tuple(map(signature, value))
     return kind, expression(value) if isinstance(value, Symbolic) else value
 
 
@@ -38,39 +41,36 @@ class Fakes:
         self.mode = tracing.new_fake_mode()
         self._results: dict[Hashable, Any] = {}
         self._vals: dict[Hashable, torch.Tensor] = {}
-        self._metas: dict[int, torch.Tensor] = {}
+        self._makers: dict[int, Callable[[], torch.Tensor]] = {}  # by the id of a `val`
 
     def val(self, value: Any) -> Any:
         """A value like this one, which autograd and in-place changes of shape leave alone."""
-        if isinstance(value, list | tuple):
-            return type(value)(map(self.val, value))
         if not isinstance(value, tracing.FakeTensor):
-            return value
-        key = _key(value)
-        if key not in self._vals:
-            meta = tracing.meta_tensor(value)
-            self._vals[key] = tracing.FakeTensor(self.mode, meta, value.fake_device)
-            self._metas[id(self._vals[key])] = meta
-        return self._vals[key]
+            return type(value)(map(self.val, value)) if isinstance(value, list | tuple) else value
+        key = signature(value)
+        if (val := self._vals.get(key)) is None:
+            make = tracing.fake_maker(value)
+            val = self._vals[key] = make()
+            self._makers[id(val)] = make
+        return val
 
     def result(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The `val` of an op's result."""
         if not _is_repeatable(op):
             return self.val(op(*args, **kwargs))
-        key = op, _key(args), _key(tuple(kwargs.items())), torch.get_default_dtype()
-        if key not in self._results:
-            self._results[key] = self.val(op(*args, **kwargs))
-        return self._results[key]
+        key = op, signature(args), signature(tuple(kwargs.items())), torch.get_default_dtype()
+        if (result := self._results.get(key)) is None:
+            result = self._results[key] = self.val(op(*args, **kwargs))
+        return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A pure op's result, for the step to have."""
         if not _is_repeatable(op):
             return op(*args, **kwargs)
-        return self._fresh(self.result(op, args, kwargs))
+        return self.fresh(self.result(op, args, kwargs))
 
-    def _fresh(self, val: Any) -> Any:
+    def fresh(self, val: Any) -> Any:
+        """A tensor like a `val`, for the step to have."""
         if isinstance(val, tracing.FakeTensor):
-            with tracing.no_modes():
-                meta = self._metas[id(val)].data  # which has a version counter of its own
-            return tracing.FakeTensor(self.mode, meta, val.fake_device)
-        return type(val)(map(self._fresh, val)) if isinstance(val, list | tuple) else val
+            return self._makers[id(val)]()
+        return type(val)(map(self.fresh, val)) if isinstance(val, list | tuple) else val

@@ -6,7 +6,6 @@ import _random
 import contextlib
 import datetime
 import dis
-import functools
 import inspect
 import io
 import math
@@ -15,7 +14,7 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -32,6 +31,7 @@ _CLOCKS = {
     for unit in ("", "_ns")
 }
 _STREAMS = (io.TextIOWrapper, io.BufferedWriter, io.FileIO, socket.socket)
+_SUSPECTS = (ModuleType, type, _random.Random, *_STREAMS)
 _FILE_CALLS = {open, os.write, os.system, os.mkdir, os.remove, os.rename, os.replace, time.sleep}
 # What these do on the side is no effect of the step.
 _BYSTANDERS = tuple(STDLIB + name for name in ("logging", "warnings", "_py_warnings", "linecache"))
@@ -43,13 +43,18 @@ _SAVE = inspect.unwrap(torch.save).__code__
 class unwatched:
     """Pauses the watch, for spmd's own work."""
 
+    __slots__ = ("_watch",)
+
     def __enter__(self) -> None:
-        self._watch = sys.getprofile()
-        if isinstance(self._watch, Frames):
+        watch = sys.getprofile()
+        self._watch = (
+            watch if type(watch) is MethodType and type(watch.__self__) is Frames else None
+        )
+        if self._watch:
             sys.setprofile(None)
 
     def __exit__(self, *error: object) -> None:
-        if isinstance(self._watch, Frames):
+        if self._watch:
             sys.setprofile(self._watch)
 
 
@@ -90,15 +95,17 @@ class Frames:
         self._origins = origins
         self._enter = enter
         self._shadows = LAZY_BUILTINS | builtins
-        self._plan = functools.cache(self._make_plan)
-        self._entered: set[CodeType] = set()
+        # By the code's id, as its hash takes long. The code is kept so that the id stays its own.
+        self._plans: dict[int, tuple[CodeType, tuple[set[str], set[str]] | None]] = {}
+        self._entered: set[int] = set()
+        self._harmless: set[Any] = set()  # C functions, and types whose C methods are all so
         self._undo: dict[FrameType, dict[str, Any]] = {}
         self._importing: FrameType | None = None
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         previous: Any = sys.getprofile()
-        sys.setprofile(self)
+        sys.setprofile(self._event)
         try:
             yield
         finally:
@@ -108,19 +115,23 @@ class Frames:
             for frame in reversed(list(self._undo)):
                 self._leave(frame)
 
-    def __call__(self, frame: FrameType, event: str, arg: Any) -> None:
+    def _event(self, frame: FrameType, event: str, arg: Any) -> None:
         if self._importing is not None:
             if event == "return" and frame is self._importing:
                 self._importing = None
         elif event == "call":
-            plan = self._plan(frame.f_code)
-            if plan is not None:
+            code = frame.f_code
+            if id(code) not in self._plans:
+                self._plans[id(code)] = code, self._make_plan(code)
+            if plan := self._plans[id(code)][1]:
                 self._start(frame, *plan)
         elif event == "return":
             if frame in self._undo:
                 self._leave(frame)
         elif event == "c_call":
-            self._check(frame, arg)
+            harmless = self._harmless
+            if type(getattr(arg, "__self__", None)) not in harmless and arg not in harmless:
+                self._check(frame, arg)
 
     def _make_plan(self, code: CodeType) -> tuple[set[str], set[str]] | None:
         name = code.co_filename
@@ -139,8 +150,8 @@ class Frames:
             self._importing = frame
         elif code is _SAVE:
             self._origins.refuse("saves a file", _OUTSIDE)
-        elif code not in self._entered and self._origins.is_users(code.co_filename):
-            self._entered.add(code)
+        elif id(code) not in self._entered and self._origins.is_users(code.co_filename):
+            self._entered.add(id(code))
             self._enter(frame, used)
         undo: dict[str, Any] = {}
         for name in used:
@@ -175,6 +186,10 @@ class Frames:
         ):
             problem = f"calls {fn.__qualname__}", _OUTSIDE
         else:
+            if kind is ModuleType:
+                self._harmless.add(fn)
+            elif not issubclass(kind, _SUSPECTS) and kind is not type(sys.stdout):
+                self._harmless.add(kind)
             return
         caller: FrameType | None = frame
         while caller is not None and not self._origins.is_users(caller.f_code.co_filename):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NoReturn
 
 import torch
@@ -17,14 +18,21 @@ from spmd._torch.distributed import functional
 from spmd.capture.arithmetic import Arithmetic
 from spmd.capture.builder import Known, ancestors, is_random
 from spmd.capture.decompositions import decomposition
+from spmd.capture.frames import unwatched
 from spmd.capture.gradients import Gradients
 from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, calling_frame
 from spmd.capture.recorder import Recorder
+from spmd.capture.repeats import REPEATABLE, Repeats
 from spmd.capture.scalars import Scalar, Tape, pinned
 from spmd.capture.standins import Untouchable
 
 # The vendors' kernels for these keep workspaces that only autograd can pass to the backward op.
 _NATIVE_ONLY = {"lstm", "gru", "rnn_tanh", "rnn_relu", "batch_norm", "instance_norm"}
+_C_FUNCTIONS = {BuiltinFunctionType, MethodDescriptorType, MethodWrapperType}
+_INERT = {
+    *(int, float, bool, str, type(None), type(...), torch.Size, torch.SymInt),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+}
 _REDUCTIONS = {"SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min", "PRODUCT": "product"}
 
 
@@ -45,6 +53,7 @@ class Functions(TorchFunctionMode):
         self._stray = stray
         self._touched = touched
         self._arithmetic = Arithmetic(recorder, tape.pin)
+        self._repeats = Repeats(recorder)
         self._handlers: dict[Any, Callable[..., Any]] = {
             Tensor.grad.__get__: gradients.get,  # type: ignore[union-attr]
             Tensor.grad.__set__: gradients.set,  # type: ignore[union-attr]
@@ -67,8 +76,25 @@ class Functions(TorchFunctionMode):
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         found: set[type] = set()
-        self._scan(args, found)
-        self._scan(kwargs.values(), found)
+        # Python runs several times faster unwatched, which it may where none of the user's can.
+        with unwatched():
+            self._scan(args, found)
+            self._scan(kwargs.values(), found)
+            if type(fn) in _C_FUNCTIONS and found <= {Scalar} and self._is_direct():
+                if fn in REPEATABLE and tracing.only_computes():
+                    return self._repeats.call(
+                        fn, args, kwargs, lambda: self._call(fn, args, kwargs, found)
+                    )
+                if not fn.__name__.startswith("_fused"):  # those become torch.optim's Python
+                    return self._call(fn, args, kwargs, found)
+        return self._call(fn, args, kwargs, found)
+
+    def _is_direct(self) -> bool:
+        recorder = self._recorder
+        is_alone = tracing.is_only_mode(recorder) and tracing.runs_no_hooks()
+        return is_alone and not recorder.differentiable
+
+    def _call(self, fn: Any, args: Any, kwargs: dict[str, Any], found: set[type]) -> Any:
         if Tensor in found:
             args, kwargs = tracing.tree_map(self._faked, (args, kwargs))
         handler = self._handlers.get(fn)
@@ -85,13 +111,20 @@ class Functions(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
             args, kwargs = self._constant(args), self._constant(kwargs)
-        with _native_kernels() if name in _NATIVE_ONLY else contextlib.nullcontext():
+        if name not in _NATIVE_ONLY:
+            return fn(*args, **kwargs)
+        with _native_kernels():
             return fn(*args, **kwargs)
 
     def _scan(self, values: Any, found: set[type]) -> None:
+        """Notes Scalars, real tensors, and as `object` whatever else may run Python."""
         for value in values:
             kind = type(value)
-            if kind is Scalar:
+            if kind is tracing.FakeTensor:
+                self._touched.add(id(value))
+            elif kind in _INERT:
+                continue
+            elif kind is Scalar:
                 found.add(Scalar)
             elif issubclass(kind, Untouchable):
                 value.touched()
@@ -99,10 +132,8 @@ class Functions(TorchFunctionMode):
                 self._scan(value, found)
             elif kind is slice:
                 self._scan((value.start, value.stop, value.step), found)
-            elif kind is tracing.FakeTensor:
-                self._touched.add(id(value))
-            elif _is_real(value):
-                found.add(Tensor)
+            else:
+                found.add(Tensor if _is_real(value) else object)
 
     def _faked(self, value: Any) -> Any:
         return self._stray(value) if _is_real(value) else value

@@ -20,6 +20,7 @@ from spmd.capture.reads import Read, TensorRead, memory_format
 from spmd.capture.recorder import Recorder
 from spmd.capture.scalars import Expr, Tape
 from spmd.ir import Role
+from spmd.sharded.absent import AbsentTensor
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Where:
     fixed: bool = False  # the step gets this very value, as its holder cannot take a stand-in
 
     def at(self, suffix: str, **changes: Any) -> Where:
-        return replace(self, **{"path": self.path + suffix, "fixed": False, **changes})
+        return Where(**{**vars(self), "path": self.path + suffix, "fixed": False, **changes})
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ class Inputs:
                 f"is given {where.path}, which a lazy module has not made yet",
                 "Call the model once before the step.",
             )
-        if tracing.is_wrapper_subclass(real) and not isinstance(real, DTensor):
+        if tracing.is_wrapper_subclass(real) and not isinstance(real, DTensor | AbsentTensor):
             self._origins.refuse(
                 f"is given {where.path}, a {type(real).__name__}",
                 "Use a plain tensor or a DTensor.",

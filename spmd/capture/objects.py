@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from spmd import sharded
 from spmd._torch import tracing
 from spmd.capture import holders, reads
+from spmd.capture.frames import unwatched
 from spmd.capture.holders import DictSlots, Slots
 from spmd.capture.inputs import Where
 from spmd.capture.origins import Origins
@@ -167,7 +168,7 @@ class Objects:
             followed = all_followed.get(id(target))
             if followed and name not in followed.seen and heap.is_following:
                 if name != "__dict__":
-                    with heap.reading():
+                    with unwatched(), heap.reading():  # `reading` is itself slow to watch
                         self._read(followed, name)
                 elif not sys._getframe(1).f_globals.get("__name__", "").startswith(_READ_BY_NAME):
                     with heap.reading():

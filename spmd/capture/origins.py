@@ -49,7 +49,7 @@ class Origins:
         self.stopped: BaseException | None = None  # raised again if the step swallows it
         self._forward: dict[int, Origin] = {}
         self._latest_backward = Origin("backward")
-        self._sources: dict[tuple[CodeType, int], str] = {}
+        self._sources: dict[tuple[int, int], tuple[CodeType, str]] = {}
         # A step in an installed package makes that package the user's code.
         package = sys.modules.get((getattr(step, "__module__", None) or "").partition(".")[0])
         home = [*getattr(package, "__path__", ()), getattr(package, "__file__", None)]
@@ -78,7 +78,7 @@ class Origins:
             origin = self._latest_backward
         else:
             module = self.modules[-1] if self.modules else ""
-            origin = Origin(phase, module, self._line(traceback.walk_stack(sys._getframe())), tick)
+            origin = Origin(phase, module, self._current_line(), tick)
         self._forward.setdefault(tracing.next_autograd_node() - 1, origin)
         return origin
 
@@ -87,14 +87,22 @@ class Origins:
         if not self.backward_depth:
             self.timeline.append(Event(kind, module, len(self.modules)))
 
+    def _current_line(self) -> str:
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and not self.is_users(frame.f_code.co_filename):
+            frame = frame.f_back
+        if frame is None:
+            return ""
+        place = id(frame.f_code), frame.f_lasti  # hashing code, or finding its line, is slow
+        if place not in self._sources:
+            self._sources[place] = frame.f_code, _describe(frame.f_code, frame.f_lineno)
+        return self._sources[place][1]
+
     def _line(self, frames: Iterable[tuple[FrameType, int]]) -> str:
         """The innermost of the frames that is the user's."""
         for frame, line in frames:
-            code = frame.f_code
-            if self.is_users(code.co_filename):
-                if (code, line) not in self._sources:
-                    self._sources[code, line] = _describe(code, line)
-                return self._sources[code, line]
+            if self.is_users(frame.f_code.co_filename):
+                return _describe(frame.f_code, line)
         return ""
 
     def error(self, what: str, fix: str, cause: BaseException | None = None) -> TraceError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -38,6 +39,16 @@ _SPLITS = {aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_spl
 _BATCH_NORMS = {aten.native_batch_norm.default, aten._native_batch_norm_legit.default}
 
 
+@functools.cache
+def _only_asks(op: tracing.OpOverload) -> bool:
+    return op.namespace in ("prim", "profiler") or op.overloadpacket in _METADATA
+
+
+@functools.cache
+def _makes_views(op: tracing.OpOverload) -> bool:
+    return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _SPLITS
+
+
 class Recorder(tracing.DispatchMode):
     def __init__(
         self,
@@ -63,7 +74,7 @@ class Recorder(tracing.DispatchMode):
         self._origins.note("split")
 
     def view(self, tensor: torch.Tensor) -> View:
-        if tensor not in self:
+        if id(tensor) not in self._views:
             if tensor.requires_grad or isinstance(tensor, tracing.FakeTensor):
                 self._origins.refuse(
                     "uses a tensor that was kept where a compiled step cannot see it",
@@ -80,9 +91,9 @@ class Recorder(tracing.DispatchMode):
     def value(self, tensor: torch.Tensor) -> Value:
         return aliasing.read(self.builder, self.view(tensor))
 
-    def define(self, tensor: torch.Tensor, value: Value) -> Memory:
-        """Makes `tensor` the owner of new memory."""
-        layout = self.builder.fakes.val(tensor)
+    def define(self, tensor: torch.Tensor, value: Value, val: torch.Tensor | None = None) -> Memory:
+        """Makes `tensor` the owner of new memory. `val` is the tensor's, if that is at hand."""
+        layout = self.builder.fakes.val(tensor) if val is None else val
         memory = Memory(aliasing.laid_out(self.builder, value, layout), layout)
         self._views[id(tensor)] = tensor, View(memory)
         return memory
@@ -102,37 +113,49 @@ class Recorder(tracing.DispatchMode):
     @contextlib.contextmanager
     def editing(self) -> Iterator[Builder]:
         """For work on the graph from outside a dispatch."""
-        with unwatched(), tracing.real_tensors(), self.builder.fake_mode:
+        with unwatched():
             self.builder.origin = self._origins.current()
-            yield self.builder
+            if not tracing.is_only_mode(self):
+                with tracing.real_tensors(), self.builder.fake_mode:
+                    yield self.builder
+                return
+            tracing.pop_mode()  # the same, without entering the fake mode again
+            try:
+                with tracing.no_function_modes():
+                    yield self.builder
+            finally:
+                tracing.push_mode(self)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _DEVICE and type(args[0]) is tracing.FakeTensor:
             return args[0].fake_device
         kwargs = kwargs or {}
-        if op.namespace in ("prim", "profiler") or op.overloadpacket in _METADATA:
-            return op(*args, **kwargs)
-        if torch.is_inference_mode_enabled() and op.namespace == "aten":
+        if torch.is_inference_mode_enabled() and op.namespace == "aten" and not _only_asks(op):
             with self:  # autograd, which is off, would have decomposed it
                 result = op.decompose(*args, **kwargs)
             if result is not NotImplemented:
                 return result
-        with unwatched(), tracing.no_function_modes():
-            self.builder.origin = self._origins.current()
-            if op is aten.lift_fresh.default:
-                return self._constant(args[0])
-            args, kwargs = fx.node.map_aggregate((args, kwargs), self._admit)  # type: ignore[misc]
-            result = self._record(op, args, dict(kwargs))
-            tracing.forget_new_symbols(self.builder.fake_mode)
-            return result
+        with unwatched():
+            if _only_asks(op):
+                return op(*args, **kwargs)
+            with tracing.no_function_modes():
+                self.builder.origin = self._origins.current()
+                if op is aten.lift_fresh.default:
+                    return self._constant(args[0])
+                args, kwargs = fx.node.map_aggregate((args, kwargs), self._admit)  # type: ignore[misc]
+                result = self._record(op, args, dict(kwargs))
+                tracing.forget_new_symbols(self.builder.fake_mode)
+                return result
 
     def _admit(self, arg: Any) -> Any:
+        if type(arg) is int or id(arg) in self._views:
+            return arg
         if isinstance(arg, torch.Generator):
             self._origins.refuse(
                 "draws from its own torch.Generator",
                 "Leave out generator=, or draw outside the step and pass the tensor in.",
             )
-        if isinstance(arg, torch.Tensor) and arg not in self:
+        if isinstance(arg, torch.Tensor):
             self.view(arg)
             return self._stray(arg)
         return arg
@@ -148,8 +171,9 @@ class Recorder(tracing.DispatchMode):
         return fx.node.map_aggregate(tree, lower)
 
     def _stops_gradient(self, tensor: torch.Tensor, op: Any = None) -> bool:
-        is_cut = op in (aten.detach.default, aten.detach_.default) or not torch.is_grad_enabled()
-        return self.differentiable and tensor.requires_grad and is_cut
+        if not (self.differentiable and tensor.requires_grad):
+            return False
+        return op in (aten.detach.default, aten.detach_.default) or not torch.is_grad_enabled()
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "c10d":
@@ -165,7 +189,7 @@ class Recorder(tracing.DispatchMode):
             return self._batch_norm(*args, **kwargs)
         if op is aten.native_dropout.default:
             return self._dropout(*args, **kwargs)
-        if op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _SPLITS:
+        if _makes_views(op):
             return self._view(op, args, kwargs)
         if functional.written_arguments(op):
             return self._mutate(op, args, kwargs)
@@ -203,10 +227,11 @@ class Recorder(tracing.DispatchMode):
                 self._bind(item, item_value)
 
     def _constant(self, tensor: torch.Tensor) -> torch.Tensor:
-        fake = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
         with tracing.real_tensors():
+            kind = {"dtype": tensor.dtype, "device": tensor.device}
             constant = tensor.clone(memory_format=torch.contiguous_format)
             number = constant.item() if constant.dim() == 0 else None
+        fake = self.builder.fakes.call(aten.empty.memory_format, (constant.shape,), kind)
         if number is not None:
             self.define(fake, self.builder.known(number, fake.dtype, fake.device))
         else:
@@ -250,7 +275,7 @@ class Recorder(tracing.DispatchMode):
     def _check_fit(self, op: Any, target: torch.Tensor, value: Value) -> None:
         """The errors that the op itself would have raised."""
         val = value.meta["val"] if isinstance(value, fx.Node) else value
-        if not torch.can_cast(val.dtype, target.dtype):
+        if val.dtype != target.dtype and not torch.can_cast(val.dtype, target.dtype):
             raise RuntimeError(f"{op}: a result of {val.dtype} cannot be stored as {target.dtype}")
         shape = getattr(val, "shape", ())
         if not same_sizes(shape, target.shape) and shape != target.shape:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import fx
 
 from spmd import ir
 from spmd._torch.ops import OpOverload, schema
+from spmd._torch.tracing import is_seeded
 from spmd.partition.extents import Shape, shape_of
 
 _TENSOR_TYPES = ("Tensor", "Optional[Tensor]", "List[Tensor]", "List[Optional[Tensor]]")
@@ -54,14 +55,31 @@ class Call:
         self.arguments: dict[str, Any] = {}
         self.operands: list[Any] = []
         if not isinstance(self.op, OpOverload):
+            self.name = ""
             self.operands = list(node.all_input_nodes)
             return
+        self.name = self.op.overloadpacket.__name__
+        args, kwargs = node.args, node.kwargs
         for position, (name, is_tensor, default) in enumerate(_parameters(self.op)):
-            given = position < len(node.args)
-            argument = node.args[position] if given else node.kwargs.get(name, default)
+            argument = args[position] if position < len(args) else kwargs.get(name, default)
             self.arguments[name] = argument
             if is_tensor:
-                self.operands += argument if isinstance(argument, list | tuple) else [argument]
+                self.operands += argument if isinstance(argument, (list, tuple)) else [argument]
+
+    def signature(self) -> Hashable | None:
+        """Equal only for calls of one op on the same `val`s and constants. None if there is none.
+
+        It holds ids, so it means something only while the call is kept.
+        """
+        node, value = self.node, self.node.meta.get("val")
+        arguments = fx.map_arg((node.args, node.kwargs), lambda each: (id(each.meta.get("val")),))
+        results = tuple(map(id, value)) if isinstance(value, (list, tuple)) else id(value)
+        key = id(self.op), arguments, results
+        try:
+            hash(key)
+        except TypeError:
+            return None
+        return key
 
     def __getitem__(self, name: str) -> Any:
         return value_of(self.arguments[name])
@@ -91,12 +109,8 @@ class Call:
         return [() if value is None else shape_of(value) for value in self.outputs]
 
     @property
-    def name(self) -> str:
-        return self.op.overloadpacket.__name__ if isinstance(self.op, OpOverload) else ""
-
-    @property
     def is_random(self) -> bool:
-        if torch.Tag.nondeterministic_seeded not in getattr(self.op, "tags", ()):
+        if not is_seeded(self.op):
             return False
         # Attention and recurrent kernels bear the tag whether or not their dropout is on.
         switches = ("dropout_p", "dropout", "train", "training")

@@ -23,9 +23,10 @@ class Emitter:
         self.size_nodes = SizeNodes(graph)
         self._sizes: dict[sympy.Expr, fx.Node | int] = {}
         self._symbolic: dict[sympy.Expr, Size] = {}
+        self._fakes: dict[tuple[Shape, torch.dtype, torch.device], torch.Tensor] = {}
 
     def call(self, op: Any, args: tuple[Any, ...], val: Any, **kwargs: Any) -> fx.Node:
-        node = self.graph.call_function(op, args, kwargs)
+        node = self.graph.create_node("call_function", op, args, kwargs)
         node.meta.update(val=val, origin=self.origin)
         return node
 
@@ -36,7 +37,12 @@ class Emitter:
             return self.call(op, (source, *args), op(*values, **kwargs), **kwargs)
 
     def fake(self, like: torch.Tensor, shape: Shape, dtype: torch.dtype | None = None) -> Any:
-        return fake_tensor(like, [self._size(size, like) for size in shape], dtype or like.dtype)
+        """A `val`. As in capture, equal ones are shared."""
+        key = shape, dtype or like.dtype, like.device
+        if key not in self._fakes:
+            sizes = [self._size(size, like) for size in shape]
+            self._fakes[key] = fake_tensor(like, sizes, dtype or like.dtype)
+        return self._fakes[key]
 
     def argument(self, value: Any, like: torch.Tensor) -> Any:
         """`value` with a node for each symbolic extent, among the symbols of the tensor `like`."""

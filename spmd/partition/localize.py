@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import fx
 
 from spmd import ir
+from spmd._torch.graphs import Graph
 from spmd._torch.ops import depends_on_data
 from spmd.errors import PartitionError
 from spmd.partition.call import origin, user_line
@@ -51,13 +53,14 @@ def localize(plan: Plan) -> fx.Graph:
 
 class _Writer:
     def __init__(self, plan: Plan) -> None:
-        self.graph = fx.Graph()
+        self.graph = Graph()
         self.effects: set[fx.Node] = set()  # what the step runs although nothing uses it
         self._plan, self._axes = plan, plan.layout.axes
         self._emitter = Emitter(self.graph)
         self._noise = SharedNoise(self._emitter)
         self._made: dict[fx.Node, fx.Node] = {}
         self._versions: dict[fx.Node, dict[Placements, fx.Node]] = {}  # so that none is made twice
+        self._values: dict[tuple[int, Placements], torch.Tensor] = {}  # by the global `val`'s id
         self._written = {n.args[0]: n.args[1] for n in plan.graph.nodes if ir.is_write(n)}
         self._new_parameters = {
             value for target, value in self._written.items() if _is_parameter(target)
@@ -89,9 +92,13 @@ class _Writer:
         return local_shape(shape_of(value.meta["val"]), placements, self._axes)
 
     def _local_value(self, value: Any, placements: Placements) -> Any:
-        if not isinstance(value, torch.Tensor) or not shards(placements):
+        if not isinstance(value, torch.Tensor):
             return value
-        return self._emitter.fake(value, local_shape(shape_of(value), placements, self._axes))
+        if (local := self._values.get((id(value), placements))) is None:
+            shape = local_shape(shape_of(value), placements, self._axes)
+            local = self._emitter.fake(value, shape) if shards(placements) else value
+            self._values[id(value), placements] = local
+        return local
 
     def _copy(self, node: fx.Node) -> fx.Node:
         local = self.graph.node_copy(node, self._made.__getitem__)
@@ -107,9 +114,11 @@ class _Writer:
         if value not in self._versions:
             return self._made[value] if isinstance(value, fx.Node) else value
         versions = self._versions[value]
-        if wanted not in versions and (own := self._own_range(value, wanted)) is not None:
+        if (local := versions.get(wanted)) is not None:
+            return local
+        if (own := self._own_range(value, wanted)) is not None:
             versions[wanted] = own
-        if wanted not in versions:
+        else:
             source = min(versions, key=lambda has: _distance(has, wanted))
             work = self._plan.layout.work
             if work is not None and _cuts_anew(source[work], wanted[work]):
@@ -250,26 +259,35 @@ class _Writer:
             self._check_dense(step)
         if (local := on_own_entries(step, operands, self._plan.layout, self._emitter)) is not None:
             return local
-        on_shards = any(shards(each) for each in (*step.wanted, *step.produced))
-        op, arguments = call.op, call.arguments
-        if on_shards:
-            op, arguments = self._on_shards(step, operands)
+        on_shards = Shard in map(type, itertools.chain(*step.wanted, *step.produced))
+        if on_shards and _changes_on_shards(step):
+            local = self._rebuilt(step, operands, *self._on_shards(step, operands))
         else:
-            arguments = {name: self._sizes(value) for name, value in arguments.items()}
-        if call.arguments:
-            args, kwargs = call.rebuilt(op, iter(operands), arguments)
-            local = self.graph.create_node("call_function", op, args, kwargs, node.name)
-            local.meta.update(node.meta)
-        else:
-            local = self.graph.node_copy(
-                node, dict(zip(call.operands, operands, strict=True)).__getitem__
-            )
+            local = self._with_operands(step, operands)
         if on_shards:
             val = node.meta["val"]
-            if isinstance(val, list | tuple):
+            if isinstance(val, (list, tuple)):
                 local.meta["val"] = type(val)(map(self._local_value, val, step.produced))
             else:
                 local.meta["val"] = self._local_value(val, step.produced[0])
+        return local
+
+    def _with_operands(self, step: Step, operands: list[Any]) -> fx.Node:
+        """The op as it was, on these."""
+        call = step.call
+        given: dict[fx.Node, Any] = {}
+        for old, new in zip(call.operands, operands, strict=True):
+            if isinstance(old, fx.Node) and given.setdefault(old, new) is not new:
+                arguments = {name: self._sizes(value) for name, value in call.arguments.items()}
+                return self._rebuilt(step, operands, call.op, arguments)  # one value, placed twice
+        return self.graph.node_copy(call.node, lambda old: given.get(old) or self._made[old])
+
+    def _rebuilt(
+        self, step: Step, operands: list[Any], op: Any, arguments: dict[str, Any]
+    ) -> fx.Node:
+        args, kwargs = step.call.rebuilt(op, iter(operands), arguments)
+        local = self.graph.create_node("call_function", op, args, kwargs, step.call.node.name)
+        local.meta.update(step.call.node.meta)
         return local
 
     def _sizes(self, argument: Any) -> Any:
@@ -354,6 +372,14 @@ class _Writer:
                 "as_strided reads the memory behind a view that is spread over the ranks."
                 f"{user_line(step.call.node)}\n  Call it on a contiguous copy of the view."
             )
+
+
+def _changes_on_shards(step: Step) -> bool:
+    """Whether the op needs more than its operands replaced. `_on_shards` does the rest."""
+    rule = step.rule
+    assert rule is not None
+    changes = rule.shape_argument or rule.local_arguments or rule.positions or rule.local_op
+    return bool(changes) or rule.combine.kind in ("max", "min")
 
 
 def _distance(source: Placements, target: Placements) -> tuple[int, bool]:

@@ -15,12 +15,16 @@ class Whole(enum.Enum):
     REPLICATE = "the same on every rank"
     VARYING = "each rank's own, with no global meaning"
 
+    __hash__ = object.__hash__  # placements are keys everywhere, and an enum hashes in Python
+
 
 class Kind(enum.Enum):
     PLAIN = "of the batch, or of state that is sharded to save memory"
     FEATURES = "of a weight whose products the ranks share out, and of what follows from it"
     TOKENS = "of the sequence, between such products"
     WITHIN = "of stored state, within the rows that a split of features left to the rank"
+
+    __hash__ = object.__hash__
 
 
 @dataclass(frozen=True)

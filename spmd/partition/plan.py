@@ -20,10 +20,18 @@ class Step:
     call: Call
     wanted: list[Placements]  # for each operand
     produced: list[Placements]  # for each output
+    twin: Step | None = None  # an earlier step whose call has the same signature
+
+    def follow(self, twin: Step) -> None:
+        """Takes what follows from the signature from a step that has worked it out."""
+        self.twin, self.read = twin, twin.read
+        ours, theirs = self.call, twin.call
+        ours.inputs, ours.input_shapes = theirs.inputs, theirs.input_shapes
+        ours.outputs, ours.output_shapes = theirs.outputs, theirs.output_shapes
 
     @functools.cached_property
     def rule(self) -> Rule | None:
-        return rule_for(self.call)
+        return self.twin.rule if self.twin else rule_for(self.call)
 
     @functools.cached_property
     def read(self) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ from spmd.partition.placement import (
 from spmd.partition.plan import Plan, Step, is_item
 from spmd.partition.rows import rows_in
 from spmd.partition.rule import Choice
-from spmd.partition.rules import builder_for, takes_shape_only
+from spmd.partition.rules import builder_for, follows_from_signature, takes_shape_only
 
 aten = torch.ops.aten
 _LATENCY = 1024  # what starting a collective costs, in elements sent
@@ -79,6 +79,9 @@ class Propagation:
         self._preferred: dict[fx.Node, Placements] = {}
         self._whole: set[tuple[fx.Node, int]] = set()  # values gathered along an axis
         self._gradients: set[fx.Node] = set()  # made from reduced gradients and no other shard
+        # Blocks and per-parameter maths repeat, and with them what is worked out for an op.
+        self._firsts: dict[Hashable, Step] = {}
+        self._settled: dict[Hashable, tuple[list[Placements], list[Placements], bool]] = {}
 
     def visit_all(self, nodes: Iterable[fx.Node]) -> None:
         for node in nodes:
@@ -94,7 +97,12 @@ class Propagation:
         if node.op == "output":
             call.operands = list(node.args[0])  # type: ignore[arg-type]
         replicated = self._layout.replicated
-        step = Step(call, [replicated] * len(call.operands), [replicated] * len(call.outputs))
+        step = Step(call, [replicated] * len(call.operands), [])
+        signature = call.signature() if follows_from_signature(call) else None
+        first = None if signature is None else self._firsts.setdefault(signature, step)
+        if first is not None and first is not step:
+            step.follow(first)
+        step.produced = [replicated] * len(call.outputs)
         if node.op == "output":
             self._output(step)
         elif ir.is_write(node):
@@ -103,7 +111,7 @@ class Propagation:
             self._read_grad(step)
         elif node.target is ir.sync_buffer:
             self._sync_buffer(step)
-        elif (parts := self._op(step)) is not None:
+        elif (parts := self._op(step, first)) is not None:
             for part in parts:
                 self.visit(part)
             return
@@ -120,6 +128,8 @@ class Propagation:
 
     def _note_use(self, step: Step, value: fx.Node, wanted: Placements) -> None:
         current = self._current(value)
+        if current == wanted:
+            return
         for axis, (has, wants) in enumerate(zip(current, wanted, strict=True)):
             if wants is not REPLICATE or not communicates(has, wants):
                 continue
@@ -132,6 +142,8 @@ class Propagation:
     def _note_rows(self, value: fx.Node, step: Step, output: int) -> None:
         """After an op that needs the whole batch, each rank goes back to its rows of the result."""
         call, placements = step.call, step.produced[output]
+        if REPLICATE not in placements:
+            return
         if origin(call.node).phase == "backward" or call.outputs[output] is None:
             return
         if call.op in (ir.read_grad, ir.sync_buffer) or ir.is_write(call.node):
@@ -188,9 +200,32 @@ class Propagation:
         step.wanted = [self._current(step.call.operands[0])]
         step.produced = [tuple(REPLICATE if p is VARYING else p for p in step.wanted[0])]
 
-    def _op(self, step: Step) -> list[fx.Node] | None:
-        """Fills in the step, or returns the nodes that the op was decomposed into."""
+    def _situation(self, node: fx.Node) -> Hashable | None:
+        """All that `_op` goes by besides the call's signature. None if that is not known."""
+        axes = range(len(self._layout.axes))
+        facts: list[Any] = [origin(node).phase, _is_stacked(node)]
+
+        def note(source: fx.Node) -> None:
+            is_norm = source.target is aten.linalg_vector_norm.default
+            facts.extend((self._current(source), source in self._gradients, is_norm))
+            for axis in axes:
+                facts.append((source, axis) in self._whole)
+
+        fx.map_arg((node.args, node.kwargs), note)
+        return tuple(facts)
+
+    def _op(self, step: Step, first: Step | None) -> list[fx.Node] | None:
+        """Fills in the step, or returns the nodes that the op was decomposed into.
+
+        `first` is the earliest step with its signature.
+        """
         call = step.call
+        situation = None if first is None else self._situation(call.node)
+        if (settled := self._settled.get((id(first), situation))) is not None:
+            step.wanted, step.produced = list(settled[0]), list(settled[1])
+            if settled[2]:
+                self._gradients.add(call.node)
+            return None
         read = {call.operands[i] for i in step.read}
         unread = {each for each in call.operands if isinstance(each, fx.Node)} - read
         scalars = [n for n in call.node.all_input_nodes if n not in unread or _is_size(n)]
@@ -217,8 +252,11 @@ class Propagation:
             adopt(step, axis, choice)
             if seeds and self._gathers(axis, choice):
                 gathered += [(axis, shard) for i, shard in seeds.items() if i in step.read]
-        if on_gradients and origin(call.node).phase == "forward":
+        is_gradient = on_gradients and origin(call.node).phase == "forward"
+        if is_gradient:
             self._gradients.add(call.node)
+        if situation is not None and not gathered:
+            self._settled[id(first), situation] = [*step.wanted], [*step.produced], is_gradient
         if gathered:
             if (parts := decompose(call, self._emitter, self._simpler(call, gathered))) is not None:
                 return parts
@@ -298,7 +336,11 @@ class Propagation:
 
 
 def _is_size(node: fx.Node) -> bool:
-    return not isinstance(node.meta.get("val"), torch.Tensor | list | tuple)
+    return not isinstance(node.meta.get("val"), (torch.Tensor, list, tuple))
+
+
+def _is_stacked(node: fx.Node) -> bool:
+    return all(user.target is aten.stack.default for user in node.users)
 
 
 def _of_batch(placement: Placement) -> bool:
@@ -327,8 +369,7 @@ def strains_update(call: Call, has: dict[int, Any], choice: Choice) -> bool:
     """
     if any(isinstance(p, Shard) and p != choice.inputs[i] for i, p in has.items()):
         return True
-    is_stacked = all(user.target is aten.stack.default for user in call.node.users)
-    return not is_stacked and any(
+    return not _is_stacked(call.node) and any(
         isinstance(p, Partial)
         and p.kind in ("sum", "norm")
         and out is not None

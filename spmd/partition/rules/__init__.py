@@ -42,6 +42,14 @@ def rule_for(call: Call) -> Rule | None:
     return builder and builder(call)
 
 
+def follows_from_signature(call: Call) -> bool:
+    """Whether the rule depends on nothing but the op, its constants and its operands' `val`s.
+
+    Those for indexing look at how the indices were made.
+    """
+    return bool(call.name) and "indices" not in call.arguments and "rule" not in call.node.meta
+
+
 def takes_shape_only(call: Call) -> bool:
     """Whether the op makes a tensor of its first operand's shape, without reading it."""
     return call.name in elementwise.LIKE or (call.name == "bernoulli" and "p" in call.arguments)

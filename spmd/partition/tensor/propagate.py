@@ -146,6 +146,9 @@ class _Sharing(Propagation):
             if consistent(step.call.input_shapes[0], wanted, self._layout.axes):
                 step.wanted = [wanted]  # so that only the rank's share of it is made
 
+    def _situation(self, node: fx.Node) -> None:
+        """A choice here also goes by where the operands were made, so none is taken over."""
+
     def _seeds(
         self, step: Step, axis: int, has: dict[int, Any], on_gradients: bool
     ) -> dict[int, Shard]:

@@ -38,9 +38,14 @@ def keep_in_graph(module: torch.nn.Module) -> None:
     module._is_impure = True  # type: ignore[assignment]
 
 
+class _Shapes(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """Only logs use it, and telling a user's frame from torch's imports much of torch."""
+
+
 def symbolic_length(hint: int) -> tuple[FakeTensorMode, torch.SymInt]:
     """A new fake mode, and a size in it that may take any value."""
-    shapes, source = ShapeEnv(), ConstantSource("length")
+    shapes, source = _Shapes(), ConstantSource("length")
     symbol = shapes.create_symbol(hint, source, DimDynamic.DYNAMIC)
     length = shapes.create_symintnode(symbol, hint=hint, source=source)
     assert isinstance(length, torch.SymInt)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import hashlib
 import logging
 import os
@@ -17,6 +18,8 @@ import torch
 from torch import Tensor, fx
 
 from spmd._torch.inductor import Kernel, cache_folder, compile_graph, has_cpp_compiler
+from spmd._torch.ops import traced_size
+from spmd.backends.cache import KernelCache
 from spmd.backends.segments import Unit, split
 
 logger = logging.getLogger("spmd")
@@ -39,11 +42,13 @@ class Inductor:
         for unit in units:
             unit.kernel = self._kernels.get(_key(unit))
         new = [unit for unit in units if _key(unit) not in self._kernels]
-        for unit in _in_turns(new):
-            unit.kernel = _compile(unit.gm, unit.inputs, unit.label)
-            # A symbolic kernel holds only under the guards that it left with this program.
-            if all(isinstance(value, Tensor) for value in unit.inputs):
-                self._kernels[_key(unit)] = unit.kernel
+        cache = KernelCache()
+        for unit in new:
+            unit.kernel = cache.load(unit.key) if _is_storable(unit) else None
+        for unit in _in_turns([unit for unit in new if unit.kernel is None]):
+            build = functools.partial(_compile, unit.gm, unit.inputs, unit.label)
+            unit.kernel = _stored(cache, unit.key, build) if _is_storable(unit) else build()
+        self._kernels.update({_key(unit): unit.kernel for unit in new if _is_static(unit)})
         logger.info(
             "Inductor compiled a program in %.1f s: %d segments, %d distinct, %d new",
             time.perf_counter() - start,
@@ -61,7 +66,14 @@ class Inductor:
         with graph.inserting_before(next(iter(graph.nodes))):
             graph.placeholder("length")
         sized, inputs = fx.GraphModule(gm, graph), [inputs[0].shape[0], *inputs]
-        kernel = self._is_available() and _compile(sized, inputs, "a flat kernel", checked=False)
+        if not self._is_available():
+            return gm.forward
+        build = functools.partial(_compile, sized, inputs, "a flat kernel", checked=False)
+        if all(tensor.device.type == "cpu" for tensor in inputs[1:]):
+            layouts = [(t.dtype, [*map(traced_size, t.shape)], t.shape) for t in inputs[1:]]
+            kernel = _stored(KernelCache(), f"flat {layouts}\n{sized.code}", build)
+        else:
+            kernel = build()
         return (lambda *tensors: kernel([tensors[0].numel(), *tensors])) if kernel else gm.forward
 
     def _is_available(self) -> bool:
@@ -85,18 +97,37 @@ def _key(unit: Unit) -> str:
     return hashlib.sha256(f"{settings}{unit.key}".encode()).hexdigest()
 
 
+def _is_static(unit: Unit) -> bool:
+    """A symbolic kernel holds only under the guards that it left with its program."""
+    return all(isinstance(value, Tensor) for value in unit.inputs)
+
+
+def _is_storable(unit: Unit) -> bool:
+    return _is_static(unit) and all(value.device.type == "cpu" for value in unit.inputs)
+
+
+def _stored(cache: KernelCache, key: str, build: Callable[[], Kernel | None]) -> Kernel | None:
+    kernel = cache.load(key)
+    if kernel is None and (kernel := build()) is not None:
+        cache.save(key, kernel)
+    return kernel
+
+
 def _in_turns(units: list[Unit]) -> Iterator[Unit]:
     """Each unit, under a lock on the machine. Those that another rank is compiling come last.
 
-    By then they are in Inductor's cache, so the ranks share the work without a message.
+    By then they are in the cache, so the ranks share the work without a message.
     """
     postponed = []
     for unit in units:
-        lock = filelock.FileLock(os.path.join(cache_folder("locks"), _key(unit)))
         try:
+            lock = filelock.FileLock(os.path.join(cache_folder("locks"), _key(unit)))
             lock.acquire(timeout=0)
         except filelock.Timeout:
             postponed.append((unit, lock))
+            continue
+        except OSError:  # the cache cannot be written, and raising would strand the other ranks
+            yield unit
             continue
         try:
             yield unit

@@ -9,7 +9,7 @@ stands for `view`) except `as_strided`. Its output is a flat list of tensors and
 | `"val"` | every node | Fake tensors or `SymInt`s: global shapes as captured, then this rank's. |
 | `"origin"` | every op | An `Origin`. |
 | `"input"` | placeholders | An `Input`. Placeholders come in the order of `Role`. |
-| `"owner"` | `read_grad` | The name of the tensor whose gradient it is. |
+| `"owner"` | `read_grad`, collectives | The name of the state that it moves, or whose gradient. |
 | `"results"` | the output | A `Result` for each value. |
 
 The module's own `meta["timeline"]` lists the `Event`s of the forward pass, and

@@ -167,6 +167,7 @@ class _Writer:
         target: Placements,
         purpose: str,
         from_first: tuple[int, ...] = (),
+        owner: str | None = None,
     ) -> fx.Node:
         pairs = zip(source, target, strict=True)
         if not from_first and all(
@@ -175,7 +176,8 @@ class _Writer:
             return local
         val = value.meta["val"]
         node = self._emitter.call(reshard, (local,), self._local_value(val, target))
-        node.meta["reshard"] = Reshard(shape_of(val), source, target, purpose, from_first)
+        owner = _input_name(value) if purpose in ("parameter", "buffer") else owner
+        node.meta["reshard"] = Reshard(shape_of(val), source, target, purpose, from_first, owner)
         return node
 
     def _agreed(self, node: fx.Node, local: fx.Node) -> fx.Node:
@@ -200,7 +202,8 @@ class _Writer:
         if step.call.op is ir.sync_buffer:
             return self._reshard(value, local, source, target, "buffer", tuple(merged))
         source = tuple(AVERAGE if i in merged else p for i, p in enumerate(source))
-        return self._reshard(value, local, source, target, "gradient")
+        owner = step.call.node.meta.get("owner")
+        return self._reshard(value, local, source, target, "gradient", owner=owner)
 
     def _final(self, value: Any, wanted: Placements, is_state: bool) -> Any:
         """The node to write or return. A marker was a copy, which this must remain."""
@@ -400,6 +403,13 @@ def _from_parameter(value: fx.Node, new_parameters: set[Any]) -> bool:
     if value.target is aten._to_copy.default and value not in new_parameters:
         return _from_parameter(value.args[0], new_parameters)  # type: ignore[arg-type]
     return _is_parameter(value) or value in new_parameters
+
+
+def _input_name(value: fx.Node) -> str | None:
+    """The name of the input that a value is, or is a cast of."""
+    while value.target is aten._to_copy.default:
+        value = value.all_input_nodes[0]
+    return value.meta["input"].name if "input" in value.meta else None
 
 
 def _is_kept(given: Any, size: Any) -> bool:

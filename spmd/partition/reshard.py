@@ -44,6 +44,7 @@ class Reshard:
     target: Placements
     purpose: str
     from_first: tuple[int, ...] = ()  # the axes along which all ranks take the first one's value
+    owner: str | None = None  # the state that it moves, or whose gradient
 
     def crosses(self, axis: int) -> bool:
         return axis in self.from_first or communicates(self.source[axis], self.target[axis])
@@ -123,11 +124,12 @@ class _Lowering:
 
     def _communicate(self, op: Any, *args: Any, shape: Shape | None = None) -> None:
         self._apply(op, *args, shape=shape)
-        self._value.meta["purpose"] = self._spec.purpose
+        self._value.meta.update(purpose=self._spec.purpose, owner=self._spec.owner)
         if op is collectives.all_reduce and args[-1] in self._working:
             self._value.meta["shares_work"] = True
         if op in (collectives.all_reduce, collectives.broadcast):
             self._apply(collectives.wait)
+            self._value.meta["owner"] = self._spec.owner
 
     def _open(self, shard: Shard, held: int | None) -> tuple[int, list[Extent]]:
         """Gives the shard's blocks their own dimension. Returns the split one, and its sizes.

@@ -90,6 +90,7 @@ def insert_call(
     values = [result.meta["val"] for result in results]
     values = [value if value.is_contiguous() else value.new_empty(value.shape) for value in values]
     call.meta.update(meta, eager=True, runtime=function, val=values)
+    call.meta["owners"] = [result.meta.get("owner") for result in results]
     items = []
     for position, (result, value) in enumerate(zip(results, values, strict=True)):
         items.append(insert_op(gm.graph, operator.getitem, (call, position), like=result))

@@ -63,7 +63,21 @@ def _line(node: fx.Node) -> str | None:
     )
 
 
+def _owners(node: fx.Node) -> str:
+    """Tensors of one shape must not meet unless they are the same parameter's or buffer's."""
+    names = node.meta.get("owners", [node.meta.get("owner")])
+    if not any(names):
+        return ""
+    if len(names) == 1:
+        return f" for {names[0]}"
+    digest = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
+    return f" for {names[0]} and {len(names) - 1} more (names {digest})"
+
+
 def signature(graph: fx.Graph) -> str:
     """One line for each step of communication, in order."""
-    lines = ((_line(node), "deferred" in node.meta) for node in graph.nodes)
-    return "\n".join(line + " (deferred)" * later for line, later in lines if line is not None)
+    return "\n".join(
+        line + _owners(node) + " (deferred)" * ("deferred" in node.meta)
+        for node in graph.nodes
+        if (line := _line(node)) is not None
+    )

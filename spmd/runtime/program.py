@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from spmd import ir, sharded
+from spmd import deferred, ir, sharded
 from spmd._torch import tracing
 from spmd.backends import Backend
 from spmd.capture.assembly import Source
@@ -209,6 +209,9 @@ class Program:
             ]
             self.compiled.mod = next((read.value for read in captured.modules.values()), None)
             self.compiled.opt = next(iter(captured.all_optimizers), None)
+            if getattr(self.executable, "tail", None):
+                models = (read.value for read in captured.modules.values())
+                deferred.watch(models, captured.all_optimizers)
             self._is_bound = True
             captured.settle()
         captured.guard.moved.clear()

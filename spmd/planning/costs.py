@@ -31,7 +31,6 @@ _LOOKUPS = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.nll
 _SHAPES_ONLY = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
 # On this machine, ops up to these limits are run to be timed.
 _MOST_BYTES, _MOST_SECONDS = 2**26, 0.05
-_EXCHANGED = "gradient", "parameter", "update"  # the purposes that spmd's own exchanges serve
 _CACHE_SPEEDUP = 4  # of a CPU's cache over its memory
 
 
@@ -84,7 +83,7 @@ class Costs:
             ):
                 # Members behind one crossing share the load between their links.
                 links = 1 if is_message else max(inner // group.stride, 1)
-                link = (purpose in _EXCHANGED and level.exchanges) or level.link
+                link = level.link_for(kind, purpose)
                 bandwidth = min(bandwidth, link.bandwidth * links * hardware.efficiency)
                 latency = link.latency
             inner = level.ranks or inner
@@ -99,7 +98,7 @@ class Costs:
 
     def meeting(self, ranks: int) -> float:
         """The seconds in which all ranks tell each other a few numbers."""
-        return self.collective("all_gather", 0, Group("world", ranks, 1))
+        return self.collective("all_reduce", 0, Group("world", ranks, 1)) / 2
 
     def moving(self, nbytes: float) -> float:
         return nbytes / (self.hardware.memory_bandwidth * self.hardware.efficiency)

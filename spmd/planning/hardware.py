@@ -31,10 +31,15 @@ class Level:
     """The links within each run of `ranks` consecutive ranks. None stands for all of them."""
 
     ranks: int | None
-    link: Link
-    # Where measured, as spmd's own exchanges of gradients and parameters find it. The figures of
-    # both then include the work of packing and adding.
-    exchanges: Link | None = None
+    link: Link  # as the back end's own collectives and sends find it
+    # A measured level has these too, and its figures include the work of packing and adding.
+    exchanges: Link | None = None  # as buckets of gradients and parameters find it
+    sums: Link | None = None  # as other sums do, where ranks share memory
+
+    def link_for(self, kind: str, purpose: str) -> Link:
+        if purpose in ("gradient", "parameter", "update") and kind not in ("send", "recv"):
+            return self.exchanges or self.link
+        return (kind in ("all_reduce", "broadcast") and self.sums) or self.link
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,15 +14,22 @@ import torch
 import torch.distributed as dist
 
 from spmd import collectives
+from spmd._torch.distributed import resolve_group
 from spmd._torch.loopback import thread_group
 from spmd.passes.context import Context
 from spmd.passes.costs import collective_call
+from spmd.passes.exchanges import shares_memory
 from spmd.planning.hardware import Level, Link
+from spmd.ranks import channel
+from spmd.ranks.nearby import Board
+from spmd.ranks.neighbours import Neighbours
 
 _TINY = 256
-# Bytes, with how often each is timed. A stall counts most in a short call, so those are many.
-_OWN = (_TINY, 32), (2 * 2**20, 12)
-_EXCHANGED = (_TINY, 12), (8 * 2**20, 6)
+# For each of a level's links: bytes, with how often each is timed. Stalls are rare and long, so
+# short calls are timed often.
+_SIZES = ((_TINY, 32), (2**21, 12)), ((_TINY, 12), (2**23, 6)), ((_TINY, 12), (2**21, 8))
+_MOST_SHOWING = 8  # ranks, beyond which a step's sums take the back end's own all-reduce
+_PATIENCE = 60  # seconds
 
 
 def _mean_seconds(call: Callable[[], Any], device: torch.device, repeats: int) -> float:
@@ -44,8 +51,14 @@ def _mean_seconds(call: Callable[[], Any], device: torch.device, repeats: int) -
     return statistics.fmean(sorted(runs[1:])[:-1])
 
 
-def time_group(group: str, device: torch.device) -> list[float]:
-    """This rank's seconds for a sum of each size, by each route. Collective over the group."""
+def time_group(
+    group: str, device: torch.device, neighbours: Neighbours | None = None
+) -> list[float]:
+    """This rank's seconds for a sum of each size, by each route. Collective over the group.
+
+    `neighbours` takes the place of the running job's.
+    """
+    ranks = dist.get_process_group_ranks(resolve_group(group))
 
     def own(nbytes: int) -> Callable[[], Any]:
         term = torch.zeros(nbytes // 4, dtype=torch.float32, device=device)
@@ -53,40 +66,56 @@ def time_group(group: str, device: torch.device) -> list[float]:
 
     def exchanged(nbytes: int) -> Callable[[], Any]:
         scatter, gather = (
-            collective_call(kind, group, device, nbytes, Context.message_bytes)
+            collective_call(kind, group, device, nbytes, Context.message_bytes, neighbours)
             for kind in ("reduce_scatter", "all_gather")
         )
         return lambda: (scatter(), gather())
 
+    def shown(nbytes: int) -> Callable[[], Any]:
+        term = torch.zeros(nbytes // 4, dtype=torch.float32, device=device)
+        return lambda: board.sum(term, ranks)
+
+    routes = [own, exchanged]
+    if len(ranks) <= _MOST_SHOWING and shares_memory(group, device):
+        board = channel().board if neighbours is None else Board(neighbours)
+        routes.append(shown)
     return [
         _mean_seconds(route(nbytes), device, repeats)
-        for route, sizes in ((own, _OWN), (exchanged, _EXCHANGED))
+        for route, sizes in zip(routes, _SIZES, strict=False)
         for nbytes, repeats in sizes
     ]
 
 
-def fitted(ranks: int | None, size: int, seconds: list[float]) -> Level:
+def fitted(ranks: int | None, size: int, everyone: Iterable[list[float]]) -> Level:
     """The level on which the cost model gives a group of `size` the times of `time_group`."""
-
-    def link(nbytes: int, short: float, long: float) -> Link:
+    seconds = list(map(statistics.fmean, zip(*everyone, strict=True)))
+    links, rounds = [], 2 * math.ceil(math.log2(size))
+    for (_, (nbytes, _)), short, long in zip(_SIZES, seconds[::2], seconds[1::2], strict=False):
         sent = 2 * nbytes * (size - 1) / size
-        return Link(sent / max(long - short, long / 4), short / (2 * math.ceil(math.log2(size))))
-
-    own = link(_OWN[-1][0], *seconds[:2])
-    return Level(ranks, own, link(_EXCHANGED[-1][0], *seconds[2:]))
+        links.append(Link(sent / max(long - short, long / 4), short / rounds))
+    return Level(ranks, *links)
 
 
 def loopback() -> Level:
     """Two threads stand for two ranks of this machine."""
-    store, finished = dist.HashStore(), threading.Barrier(2, timeout=30)
+    store, meeting = dist.HashStore(), threading.Barrier(2, timeout=_PATIENCE)
+    said: list[list[int]] = [[], []]
 
     def play(rank: int) -> list[float]:
-        with thread_group(store, rank, 2) as group:
-            seconds = time_group(group, torch.device("cpu"))
-            finished.wait()  # an end must outlast the other's last wait
+        def exchange(numbers: list[int]) -> list[list[int]]:
+            said[rank] = numbers
+            meeting.wait()
+            heard = list(said)
+            meeting.wait()
+            return heard
+
+        neighbours = Neighbours(rank, _PATIENCE)
+        neighbours.meet(exchange)
+        with thread_group(store, rank, 2, _PATIENCE, neighbours.include([0, 1])) as group:
+            seconds = time_group(group, torch.device("cpu"), neighbours)
+            meeting.wait()  # an end must outlast the other's last wait
+        neighbours.give_up()
         return seconds
 
     with ThreadPoolExecutor(2) as threads:
-        return fitted(
-            None, 2, list(map(statistics.fmean, zip(*threads.map(play, range(2)), strict=True)))
-        )
+        return fitted(None, 2, threads.map(play, range(2)))

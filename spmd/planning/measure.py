@@ -120,8 +120,7 @@ def this_job(device: torch.device) -> Hardware:
     everyone = control.gather(_ACTIVITY, own)
     levels = []
     for index, (ranks, group) in enumerate(groups.items()):
-        columns = zip(*(each[index] for each in everyone), strict=True)
-        levels.append(fitted(ranks, group.size(), list(map(statistics.fmean, columns))))
+        levels.append(fitted(ranks, group.size(), (each[index] for each in everyone)))
         if group is not dist.group.WORLD:
             dist.destroy_process_group(group)
     return replace(hardware, network=tuple(levels), memory=memory)

@@ -10,20 +10,29 @@ from spmd.planning.costs import Costs, Group
 from spmd.planning.links import fitted
 from spmd.planning.measure import this_job, this_machine
 from spmd.planning.stopwatch import Stopwatch, Trial
+from spmd.ranks import neighbours
 
 CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("size", [2, 6])
 def test_the_cost_model_gives_back_the_measured_times_by_each_route(size):
-    level = fitted(None, size, [1e-3, 3e-3, 2e-3, 7e-3])
+    level = fitted(None, size, [[1e-3, 3e-3, 2e-3, 7e-3, 1e-4, 5e-4]])
     costs = Costs(dataclasses.replace(this_machine(CPU, 1), network=(level,)), fused=False)
     group = Group("data", size, 1)
-    assert costs.collective("all_reduce", 0, group, "activation") == pytest.approx(1e-3)
-    assert costs.collective("all_reduce", 2**21, group) == pytest.approx(3e-3, rel=1e-4)
+    assert costs.collective("all_gather", 2**21, group, "activation") == pytest.approx(1.5e-3, 1e-4)
+    assert costs.collective("all_reduce", 0, group, "activation") == pytest.approx(1e-4)
+    assert costs.collective("all_reduce", 2**21, group) == pytest.approx(5e-4, rel=1e-4)
     halves = [("reduce_scatter", "gradient"), ("all_gather", "parameter")]
     seconds = sum(costs.collective(kind, 2**23, group, purpose) for kind, purpose in halves)
     assert seconds == pytest.approx(7e-3, rel=1e-4)
+
+
+@pytest.mark.parametrize("switch", ["0", "1"])
+def test_two_threads_take_the_routes_that_ranks_would(monkeypatch, switch):
+    monkeypatch.setenv(neighbours.SWITCH, switch)
+    (level,) = this_machine(CPU, 2).network
+    assert level.exchanges and (level.sums is not None) == neighbours.is_possible()
 
 
 def _measures_two_machines():

@@ -29,6 +29,10 @@ aten = torch.ops.aten
 
 _LOOKUPS = {aten.embedding, aten.gather, aten.index, aten.index_select, aten.nll_loss_forward}
 _SHAPES_ONLY = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like}
+# On a CPU these take longer than their bytes do, so fusing them saves only a part.
+_TRANSCENDENTAL = {aten.exp, aten.log, aten.erf, aten.tanh, aten.sigmoid, aten.sin, aten.cos}
+_TRANSCENDENTAL |= {aten.gelu, aten.gelu_backward, aten.silu, aten.silu_backward}
+_TRANSCENDENTAL |= {aten._softmax, aten._log_softmax, aten._log_softmax_backward_data}
 # On this machine, ops up to these limits are run to be timed.
 _MOST_BYTES, _MOST_SECONDS = 2**26, 0.05
 _CACHE_SPEEDUP = 4  # of a CPU's cache over its memory
@@ -136,8 +140,10 @@ class Costs:
         op = node.target
         if not isinstance(op, OpOverload) or op.namespace in ("spmd", "_c10d_functional"):
             return 0.0
-        if node in inlined:
-            return 0.0
+        if node in inlined:  # it moves nothing, and still does its arithmetic
+            return (
+                max(seconds - self._modelled(node), 0.0) if (seconds := self._timed(node)) else 0.0
+            )
         if is_alias(node) and op is not aten.copy_.default:
             return self.hardware.op_latency if self.hardware.is_here and not self.fused else 0.0
         return self._timed(node) or self._modelled(node)
@@ -156,7 +162,8 @@ class Costs:
         return hardware.op_latency + seconds
 
     def _is_run(self, node: fx.Node) -> bool:
-        return (not self.fused or is_library_op(node)) and self._can_run(node)
+        is_slow = getattr(node.target, "overloadpacket", None) in _TRANSCENDENTAL
+        return (not self.fused or is_slow or is_library_op(node)) and self._can_run(node)
 
     def _can_run(self, node: fx.Node) -> bool:
         is_op = isinstance(node.target, OpOverload) and node.target.namespace in ("aten", "prims")

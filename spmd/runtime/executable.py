@@ -40,7 +40,9 @@ class Executable:
     ) -> None:
         self._written = _written_inputs(gm.graph)
         if passes is None:
-            passes, context = default_passes(), replace(context, dump=backends.dumper(backend, gm))
+            passes, dump = default_passes(), backends.dumper(backend, gm)
+            setting = replace(context.setting, fused=backends.fuses(backend))
+            context = replace(context, setting=setting, dump=dump)
         self.gm = gm = run_passes(copy_module(gm), passes, context)
         self.context = context
         self.is_tuned = False  # whether it has had the user's passes and budget

@@ -36,6 +36,8 @@ def flops(node: fx.Node) -> int:
     name, inputs = call.name, call.inputs
     if name in _PRODUCTS:
         return 2 * elements(call.outputs[0]) * _size(inputs[_PRODUCTS[name]], -1)
+    if name == "addbmm":
+        return 2 * elements(inputs[1]) * _size(inputs[2], -1)
     if name in ("convolution", "convolution_backward"):
         weight, is_forward = call["weight"], name == "convolution"
         result = call.outputs[0] if is_forward else inputs[0]

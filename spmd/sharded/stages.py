@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from spmd._torch.dtensor import wrap
 from spmd.ranks import lost_ranks_explained
 from spmd.sharded import layout as layouts
+from spmd.sharded.absent import marked
 from spmd.sharded.layout import Layout
 from spmd.sharded.sources import default_device
 
@@ -58,9 +59,10 @@ def is_spread(tensor: Tensor) -> bool:
 def absent(like: Tensor, layout: Layout | None) -> Tensor:
     """A new stand-in for the tensor, as it would be laid out."""
     if layout is None:
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        meta = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="meta")
+        return marked(meta)
     piece = torch.empty(layouts.local_shape(like.shape, layout), dtype=like.dtype, device="meta")
-    return wrap(piece, *layout, like.shape)
+    return wrap(marked(piece), *layout, like.shape)
 
 
 def fetch(tensor: Tensor, holders: tuple[int, ...], device: torch.device) -> Tensor:

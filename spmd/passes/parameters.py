@@ -15,7 +15,7 @@ from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
-from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows, Split
+from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows, Split, shares_memory
 from spmd.passes.kept import CheckKept, KeptGather
 from spmd.passes.nodes import erase, insert_call, nbytes, only_user, static_value
 
@@ -91,6 +91,13 @@ def parameter_name(gather: fx.Node) -> str:
     return str(shard.meta["input"].name if "input" in shard.meta else shard.name)
 
 
+def _lead(gathers: Sequence[fx.Node], context: Context) -> int:
+    """How many units ahead to gather. Where nothing has to travel, that would only cost memory."""
+    kinds = (alike[0] for alike in _by_kind(gathers))
+    is_near = all(shares_memory(str(each.args[4]), each.meta["val"].device) for each in kinds)
+    return context.choices.prefetch_depth - is_near
+
+
 def regather(gm: fx.GraphModule, context: Context) -> None:
     """Gather each parameter anew for each part of the step that uses it, so it is freed between.
 
@@ -111,7 +118,7 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     total = sum(map(nbytes, gathers))
     enough = context.gather_bytes or min(max(total // 16, 2**18), 16 * 2**20)
     # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
-    largest = max(gathers, key=nbytes)
+    largest, lead = max(gathers, key=nbytes), _lead(gathers, context)
 
     copies: dict[fx.Node, fx.Node] = {}
     last_use: dict[fx.Node, tuple[int, str | None]] = {}
@@ -135,7 +142,7 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
         for node in sorted(used, key=lambda node: (shards[node], node)):
             then, when = last_use.get(node, (-1, None))
             # Any sooner, its next gather would start by the time that this copy is freed.
-            is_far = unit - then > context.choices.prefetch_depth + 1
+            is_far = unit - then > lead + 1
             stays = node in kept or (node is largest and when == now)
             if node not in copies or (is_far and not stays):
                 with graph.inserting_before(head):
@@ -178,9 +185,10 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
             units.setdefault(node.meta["unit"], []).append(node)
     written = {root for node in graph.nodes if ir.is_write(node) for root in effects.roots(node)}
     heads = [gathers[0] for gathers in units.values()]
+    lead = _lead([node for gathers in units.values() for node in gathers], context)
     checked: dict[str, list[tuple[KeptGather, fx.Node]]] = {}
     for index, gathers in enumerate(units.values()):
-        here, ahead = heads[index], heads[max(index - context.choices.prefetch_depth, 0)]
+        here, ahead = heads[index], heads[max(index - lead, 0)]
         exchanges = []
         kept = [node for node in gathers if node.meta["kept"]]
         for alike in _by_kind(kept) + _by_kind([node for node in gathers if not node.meta["kept"]]):
@@ -217,9 +225,11 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
 
 
 def delay_waits(gm: fx.GraphModule, context: Context) -> None:
-    """Give each reduce-scatter the compute of more buckets in which to arrive."""
-    if (later := context.choices.reductions_in_flight - 1) < 1:
-        return
+    """Give each reduce-scatter the compute of more buckets in which to arrive.
+
+    One that has nothing to send ends at once, unless more were chosen, and so frees its memory.
+    """
+    later = context.choices.reductions_in_flight - 1
     calls = [
         (node, call.__name__)
         for node in gm.graph.nodes
@@ -227,10 +237,14 @@ def delay_waits(gm: fx.GraphModule, context: Context) -> None:
     ]
     waits = [node for node, name in calls if name == "advance"]
     finishes = [node for node, name in calls if name == "finish"]
+    starts = {node.meta["exchange"]: node for node, name in calls if name == "start"}
     for index, wait in enumerate(waits):
-        places = [*waits[index + later : index + later + 1], *(n for n in finishes if n > wait)]
-        if places:
-            min(places).prepend(wait)
+        if later:
+            places = waits[index + later : index + later + 1]
+            if places := [*places, *(node for node in finishes if node > wait)]:
+                min(places).prepend(wait)
+        elif (exchange := wait.meta["runtime"].__self__).by_memory:
+            starts[exchange].append(wait)
 
 
 def share_updates(gm: fx.GraphModule, context: Context) -> None:

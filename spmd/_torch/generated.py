@@ -135,11 +135,11 @@ def _as_data(value: Any) -> Any:
 
 @functools.cache
 def _installation() -> str:
-    """Python, the processor, torch's files and the code of ours that drives Inductor."""
+    """Python, the processor, torch's files and spmd's source."""
     facts = [sys.version, torch.__version__, torch.version.git_version, str(os.cpu_count())]
     facts += sorted(set(_CPU_FIELDS.findall(Path("/proc/cpuinfo").read_text())))
     facts += sorted(_stamps(os.path.dirname(torch.__file__)))
-    facts += [_checksum(Path(__file__).with_name(name)) for name in ("inductor.py", "generated.py")]
+    facts += sorted(map(_checksum, Path(__file__).parents[1].rglob("*.py")))
     return hashlib.sha256("\n".join(facts).encode()).hexdigest()
 
 

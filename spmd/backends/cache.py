@@ -52,10 +52,11 @@ class KernelCache:
         file = self._file(key)
         draft = file.with_suffix(f".{uuid.uuid4().hex}")
         try:
-            if (description := generated.describe(kernel, self._root)) is not None:
-                content = json.dumps(description).encode()
-                draft.write_bytes(_checksum(file, content) + b"\n" + content)
-                draft.replace(file)
+            if (description := generated.describe(kernel, self._root)) is None:
+                raise ValueError("the kernel cannot run without Inductor")
+            content = json.dumps(description).encode()
+            draft.write_bytes(_checksum(file, content) + b"\n" + content)
+            draft.replace(file)
         except Exception as error:
             logger.debug("%s was not written: %s", file, error)
             with contextlib.suppress(OSError):

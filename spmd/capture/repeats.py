@@ -46,7 +46,7 @@ class _Recording:
     layout: Tensor  # of the tensor that the step got
 
 
-def _number(value: Any) -> Hashable:
+def _number(value: Any) -> tuple[Any, Any]:
     """0.0 and -0.0 are equal, as are 1 and 1.0, but give different results."""
     return (value, math.copysign(1, value)) if type(value) is float else (type(value), value)
 

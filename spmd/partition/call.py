@@ -74,7 +74,7 @@ class Call:
         node, value = self.node, self.node.meta.get("val")
         arguments = fx.map_arg((node.args, node.kwargs), lambda each: (id(each.meta.get("val")),))
         results = tuple(map(id, value)) if isinstance(value, (list, tuple)) else id(value)
-        key = id(self.op), arguments, results
+        key: Any = id(self.op), arguments, results
         try:
             hash(key)
         except TypeError:

@@ -48,7 +48,7 @@ def is_elementwise(node: fx.Node, effects: Effects) -> bool:
         return not node.all_input_nodes
     has_vector = False
     for source in node.all_input_nodes:
-        if source.meta.get("val") is value:  # the usual case, as equal fakes are shared
+        if source.meta.get("val") is node.meta["val"]:  # the usual case, as equal fakes are shared
             has_vector = True
         elif (arg := static_value(source)) is None or arg.is_complex():
             return False

@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import AdamW
 
 import spmd
-from benchmarks.floor import floor
+from benchmarks.floor import floor, own_floor
 from benchmarks.workloads import Batch, Workload, train_step
 
 RATE = 1e-4
@@ -91,6 +91,7 @@ def ours(workload: Workload, style: str | None) -> Trainer:
 
 CONTENDERS: dict[str, Callable[[Workload], Any]] = {
     "floor": floor,
+    "own_floor": own_floor,
     "local": local,
     "ddp": ddp,
     "ddp_tuned": ddp_tuned,

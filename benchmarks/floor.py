@@ -12,11 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from benchmarks.workloads import Batch, Workload
+import spmd
+from benchmarks.workloads import Batch, Workload, train_step
+from spmd.passes.costs import collective_call
 
 aten = torch.ops.aten
 
-_PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
 _OTHERS = ("convolution", "scaled_dot_product")
 
 
@@ -39,43 +41,61 @@ class Floor:
     """Stands in for a trainer. It trains nothing, so its loss is always 0."""
 
     calls: list[Callable[[], Any]]
-    gradients: Tensor
+    owner: Any = None  # of memory that the calls write to
 
     def __call__(self, batch: Batch | None = None) -> float:
         for call in self.calls:
             call()
-        if dist.is_initialized():
-            dist.all_reduce(self.gradients)
         return 0.0
 
     def state_bytes(self) -> int:
         return 0
 
 
-def floor(workload: Workload) -> Floor:
-    """The calls of one eager forward and backward pass, on operands that are already there.
+def _replayed(recorder: _Recorder, weights: list[Tensor]) -> list[Callable[[], Any]]:
+    """The recorded calls, on operands that are already there.
 
-    Each weight and each weight's gradient has memory of its own. Other operands of one shape share
-    theirs, so they are more often in the cache than a real step's could be.
+    Each weight and each product has memory of its own. Other operands of one shape share theirs,
+    so they are more often in the cache than a real step's could be.
     """
-    model = workload.model()
-    with _Recorder() as recorder:
-        model(**workload.batch(0)).loss.backward()
-    weights = [p for p in model.parameters() if p.grad is not None]
-    own = {t.untyped_storage().data_ptr() for p in weights for t in (p, p.grad) if t is not None}
+    own = {weight.untyped_storage().data_ptr() for weight in weights}
     shared: dict[Any, Tensor] = {}
 
     def operand(place: int | str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        if value.untyped_storage().data_ptr() in own:
+        if place == "out" or value.untyped_storage().data_ptr() in own:
             return value.detach()
         return shared.setdefault((place, value.shape, value.stride(), value.dtype), value.detach())
 
     calls: list[Callable[[], Any]] = []
     for op, args, kwargs, result in recorder.calls:
-        if op.overloadpacket in _PRODUCTS:
+        if op.overloadpacket in _PRODUCTS and op.overloadpacket is not aten.addmm_:
             op, kwargs = op.overloadpacket.out, {**kwargs, "out": result}
         args = [operand(*each) for each in enumerate(args)]
         calls.append(functools.partial(op, *args, **{k: operand(k, v) for k, v in kwargs.items()}))
-    return Floor(calls, torch.zeros(sum(p.numel() for p in weights), dtype=weights[0].dtype))
+    return calls
+
+
+def floor(workload: Workload) -> Floor:
+    """The calls of the plain forward and backward pass, and gloo's all-reduce in place."""
+    model = workload.model()
+    with _Recorder() as recorder:
+        model(**workload.batch(0)).loss.backward()
+    weights = [p for p in model.parameters() if p.grad is not None]
+    gradients = weights[0].new_zeros(sum(p.numel() for p in weights))
+    return Floor([*_replayed(recorder, weights), lambda: dist.all_reduce(gradients)])
+
+
+def own_floor(workload: Workload) -> Floor:
+    """The calls that are left after spmd's passes, and spmd's own all-reduce."""
+    model = workload.model()
+    step = spmd.compile(parallel_mode=spmd.DataParallel(), backend="eager")(train_step)
+    arguments = model, torch.optim.SGD(model.parameters(), 1e-4), workload.batch(0)
+    step(*arguments)
+    with _Recorder() as recorder:
+        step(*arguments)
+    weights = list(model.parameters())
+    group, nbytes = dist.group.WORLD.group_name, sum(p.nbytes for p in weights)
+    exchange = collective_call("all_reduce", group, weights[0].device, nbytes, 0)
+    return Floor([*_replayed(recorder, weights), exchange], step)

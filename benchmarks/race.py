@@ -20,8 +20,9 @@ from torch._inductor.utils import clear_caches
 from benchmarks import memory, report
 from benchmarks.contenders import CONTENDERS, Trainer
 from benchmarks.ranks import launch
-from benchmarks.workloads import WORKLOADS, Batch, Workload
+from benchmarks.workloads import UNSEEN, WORKLOADS, Batch, Workload
 
+MODELS = WORKLOADS | UNSEEN
 WARM_UP = 3  # DDP rebuilds its buckets in its second step
 LOSS_TOLERANCE = 1e-3
 
@@ -64,7 +65,7 @@ def weigh(trainers: dict[str, Trainer], name: str, batch: Batch) -> list[float]:
 
 def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
     """All must have trained alike, except where they are meant to differ."""
-    exempt = {"local", "floor"}
+    exempt = {"local", "floor", "own_floor"}
     if any(isinstance(module, torch.nn.BatchNorm2d) for module in workload.model().modules()):
         exempt.add("default")  # it normalises over the global batch
     names = [name for name in rows if name not in exempt]
@@ -77,7 +78,7 @@ def check_losses(workload: Workload, rows: dict[str, Any]) -> None:
 
 
 def race(name: str, args: argparse.Namespace, scratch: str) -> dict[str, Any]:
-    workload = WORKLOADS[name]
+    workload = MODELS[name]
     rank, size = dist.get_rank(), dist.get_world_size()
     batches = [workload.batch(step * size + rank) for step in range(WARM_UP + args.steps)]
     trainers, rows = {}, {}
@@ -117,12 +118,12 @@ def run_rank(args: argparse.Namespace, scratch: str) -> None:
         print(f"Wrote {args.json}", flush=True)
     dist.barrier()
     for name, rows in results.items():
-        check_losses(WORKLOADS[name], rows)
+        check_losses(MODELS[name], rows)
 
 
 def main(run: Callable[..., None] = run_rank) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=MODELS, default=list(WORKLOADS))
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--ranks", type=int, default=2, help="processes of one thread each")
     parser.add_argument("--steps", type=int, default=15, help="timed steps of each contender")

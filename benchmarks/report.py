@@ -22,6 +22,8 @@ PAIRS = [
     ("default", "ddp_tuned"),
     ("floor", "replicate"),
     ("floor", "shard_update"),
+    ("own_floor", "replicate"),
+    ("own_floor", "shard_update"),
 ]
 
 

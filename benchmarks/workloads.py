@@ -93,6 +93,34 @@ def _resnet() -> nn.Module:
     return transformers.ResNetForImageClassification(config)
 
 
+def _t5() -> nn.Module:
+    config = transformers.T5Config(
+        vocab_size=4096,
+        d_model=256,
+        d_kv=64,
+        d_ff=1024,
+        num_layers=4,
+        num_heads=4,
+        dropout_rate=0.0,
+        decoder_start_token_id=0,
+        use_cache=False,
+    )
+    return transformers.T5ForConditionalGeneration(config)
+
+
+def _vit() -> nn.Module:
+    config = transformers.ViTConfig(
+        hidden_size=192,
+        intermediate_size=768,
+        num_hidden_layers=12,
+        num_attention_heads=3,
+        image_size=64,
+        patch_size=8,
+        num_labels=10,
+    )
+    return transformers.ViTForImageClassification(config)
+
+
 def _tokens(vocabulary: int, rows: int, length: int) -> Callable[[torch.Generator], Batch]:
     def draw(generator: torch.Generator) -> Batch:
         ids = torch.randint(vocabulary, (rows, length), generator=generator)
@@ -116,4 +144,10 @@ WORKLOADS = {
     "gpt2": Workload(_gpt2, _tokens(32768, 2, 64), "GPT2Block"),
     "bert": Workload(_bert, _tokens(2048, 4, 32), "BertLayer"),
     "resnet": Workload(_resnet, _images(8, 64), "ResNetBasicLayer", comparable_steps=6),
+}
+
+# These show whether the gains carry over, so the compiler is never tuned on them.
+UNSEEN = {
+    "t5": Workload(_t5, _tokens(4096, 2, 64), "T5Block"),
+    "vit": Workload(_vit, _images(4, 64), "ViTLayer"),
 }

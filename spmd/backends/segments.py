@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor, fx
 from spmd._torch.inductor import Kernel
 from spmd.backends.cuts import Segment, cut
 from spmd.backends.nodes import Kind, Nodes, symbols
+from spmd.backends.views import view_chain, viewer
 from spmd.ir import is_write
 from spmd.sizes import SizeNodes, expression
 
@@ -132,6 +134,42 @@ class _Copier:
         return self.values[node]
 
 
+class _OuterCopier(_Copier):
+    """For the graph that runs in Python, where each call counts."""
+
+    def __init__(self, gm: fx.GraphModule, nodes: Nodes) -> None:
+        super().__init__(fx.Graph(), nodes)
+        self._gm = gm
+        self._viewers: dict[str, Callable[[Tensor], Tensor]] = {}
+
+    def copy(self, node: fx.Node) -> fx.Node:
+        base, steps = view_chain(node, self._nodes)
+        if steps and not any(user.op == "output" for user in node.users):
+            key = repr(steps)
+            view = self._viewers.setdefault(key, viewer(steps))
+            self.values[node] = self.graph.call_function(view, (self.get(base),))
+        elif node.op == "call_module" and "runtime" in node.meta:  # it has no hooks to call
+            args, kwargs = fx.map_arg((node.args, node.kwargs), self.get)
+            forward = self._gm.get_submodule(str(node.target)).forward
+            self.values[node] = self.graph.call_function(forward, args, kwargs)  # type: ignore[arg-type]
+        else:
+            super().copy(node)
+        return self.values[node]
+
+
+class Outer:
+    """The code of a graph, without the graph: that takes several times the memory."""
+
+    def __init__(self, graph: fx.Graph, root: fx.GraphModule) -> None:
+        code = graph.python_code("self")
+        names = dict(code.globals)
+        exec(compile(code.src, "<the graph around the compiled segments>", "exec"), names)
+        self.forward: Callable[..., Any] = types.MethodType(names.pop("forward"), root)
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self.forward(*inputs)
+
+
 def _leaves(node: fx.Node, members: set[fx.Node], nodes: Nodes) -> bool:
     """Whether anything outside the segment uses the node's value, or a view of it."""
     return any(
@@ -210,14 +248,14 @@ def _runner(unit: Unit) -> Callable[..., Sequence[Any]]:
     return segment
 
 
-def split(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[Unit]]:
-    """A module that computes what `gm` does, and the units that it calls, not yet compiled.
+def split(gm: fx.GraphModule) -> tuple[Outer, list[Unit]]:
+    """Code that computes what `gm` does, and the units that it calls, not yet compiled.
 
     `gm.meta["parts"]` gets the nodes and `UnitCall`s in the order that they run.
     """
     parts = gm.meta["parts"] = list[fx.Node | UnitCall]()
     nodes = Nodes(gm.graph)
-    outer = _Copier(fx.Graph(), nodes)
+    outer = _OuterCopier(gm, nodes)
     units: dict[str, Unit] = {}
     for op in ("placeholder", "get_attr"):
         for node in gm.graph.find_nodes(op=op, sort=True):
@@ -233,4 +271,4 @@ def split(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[Unit]]:
             parts += part
             for node in part:
                 outer.copy(node)
-    return fx.GraphModule(gm, outer.graph), list(units.values())
+    return Outer(outer.graph, gm), list(units.values())

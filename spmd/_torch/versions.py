@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import types
 from typing import Any
 
 import numpy as np
 from torch._C._dynamo.guards import dict_version
+
+from spmd._torch.words import Words, gather, place, word_at
 
 _TAG_OFFSET = object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)
 
@@ -18,7 +19,7 @@ def _tags_are_in_place() -> bool:
     tags = set()
     for value in range(1, 4):
         probe[0] = value
-        tags.add(ctypes.c_uint64.from_address(id(probe) + _TAG_OFFSET).value)
+        tags.add(word_at(id(probe) + _TAG_OFFSET))
     return len(tags) == 3
 
 
@@ -30,23 +31,21 @@ class Versions:
 
     def __init__(self, dicts: list[dict[Any, Any]]) -> None:
         self._dicts = list(dicts)  # which also keeps their memory valid
-        self._words = np.array([(id(each) + _TAG_OFFSET) // 8 for each in dicts], dtype=np.intp)
-        self._seen = self._tags()
+        self._places = place(np.array(list(map(id, dicts)), dtype=np.int64) + _TAG_OFFSET)
+        self._bytes = bytearray(self._tags().tobytes())  # quicker to compare than an array
+        self._seen = np.frombuffer(self._bytes, dtype=np.int64)
 
-    def _tags(self, rows: slice = slice(None)) -> np.ndarray[Any, Any]:
-        words = self._words[rows]
-        if not _IN_PLACE or not len(words):
-            return np.array(list(map(dict_version, self._dicts[rows])), dtype=np.uint64)
-        first, last = int(words.min()), int(words.max())
-        span = {"data": (first * 8, True), "shape": (last - first + 1,), "typestr": "=u8"}
-        holder = types.SimpleNamespace(__array_interface__=span | {"version": 3})
-        return np.asarray(holder)[words - first]
+    def _tags(self) -> Words:
+        if _IN_PLACE:
+            return gather(self._places)
+        return np.array(list(map(dict_version, self._dicts)), dtype=np.int64)
 
     def put(self, row: int, mapping: dict[Any, Any]) -> None:
         self._dicts[row] = mapping
-        self._words[row] = (id(mapping) + _TAG_OFFSET) // 8
-        self._seen[row] = self._tags(slice(row, row + 1))[0]
+        self._places[row] = place(id(mapping) + _TAG_OFFSET)
+        self._seen[row] = word_at(id(mapping) + _TAG_OFFSET) if _IN_PLACE else dict_version(mapping)
 
     def changed(self) -> list[int]:
         """The rows whose dicts have changed since they were put."""
-        return np.flatnonzero(self._tags() != self._seen).tolist()
+        tags = self._tags()
+        return [] if self._bytes == tags.tobytes() else (tags != self._seen).nonzero()[0].tolist()

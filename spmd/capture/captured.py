@@ -14,7 +14,7 @@ from spmd.capture.counters import Counters
 from spmd.capture.guard import Guard
 from spmd.capture.outcome import Outcome
 from spmd.capture.reads import Read, TensorRead
-from spmd.capture.scalars import Expr, evaluate, same
+from spmd.capture.scalars import Expr, Replay, evaluate
 
 
 @dataclass
@@ -42,6 +42,7 @@ class Captured:
     def __post_init__(self) -> None:
         groups = {e: reads for e, reads in self.leaves.items() if isinstance(reads[0], TensorRead)}
         self._counters = {expr: Counters(reads) for expr, reads in groups.items()}
+        self._replay = Replay(self.exprs)
         whole = {frozenset(each.reads): each for each in self._counters.values()}
         self._counted = [
             (number, whole.get(frozenset(reads)) or Counters(reads))
@@ -64,13 +65,15 @@ class Captured:
 
     def match(self, arguments: dict[str, Any], sizes: list[int]) -> list[Any] | None:
         """The tape's values for this call, or None if the capture does not hold for it."""
-        values: list[Any] = [None] * len(self.exprs)
+        values = self._replay.blank.copy()
         if not self.guard.check(arguments):
             self.reason = self.guard.reason
         elif not self._bind_sizes(sizes, values):
             self.reason = f"the batch's sizes changed to {sizes}"
-        elif self._bind_leaves(values) and self._run_tape(values):
-            return values
+        elif self._bind_leaves(values):
+            if (problem := self._replay.run(values)) is None:
+                return values
+            self.reason = problem
         return None
 
     def _bind_sizes(self, sizes: list[int], values: list[Any]) -> bool:
@@ -97,24 +100,6 @@ class Captured:
                 self.reason = f"{reads[0].path} no longer equals that of the other parameters"
                 return False
             values[expr.index] = found[0]
-        return True
-
-    def _run_tape(self, values: list[Any]) -> bool:
-        for expr in self.exprs:
-            if expr.fn is not None and not expr.measured:
-                try:
-                    values[expr.index] = evaluate(expr, values)
-                except (ArithmeticError, ValueError, TypeError, RuntimeError) as error:
-                    self.reason = f"Python maths in the step failed: {error}"
-                    return False
-            if expr.typed and type(values[expr.index]) is not type(expr.value):
-                self.reason = (
-                    f"the number {expr.value} became {values[expr.index]}, of another type"
-                )
-                return False
-            if expr.pinned is not None and not same(values[expr.index], expr.value):
-                self.reason = f"a number that is needed as a constant changed, at {expr.pinned}"
-                return False
         return True
 
     def finish(self, outputs: list[Any], values: list[Any]) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copyreg
-import functools
 import io
 import pickle
 import types
@@ -40,17 +39,20 @@ class Outcome:
 
     def replay(self, outputs: Sequence[Any], numbers: list[Any]) -> Any:
         """Makes the step's changes to the user's objects, and gives its result."""
-        memo = dict(self.shared)
-        memo.update({key: read.value for key, read in self.reads.items()})
-        memo.update({key: outputs[index] for key, index in self.outputs.items()})
-        memo.update({key: numbers[expr.index] for key, expr in self.numbers.items()})
-
-        fill = functools.partial(_filled, memo=memo)
+        memo = self.shared.copy()
+        for key, read in self.reads.items():
+            memo[key] = read.value
+        for key, index in self.outputs.items():
+            memo[key] = outputs[index]
+        for key, expr in self.numbers.items():
+            memo[key] = numbers[expr.index]
         for change in self.changes:
-            change.store(change.target.value, fill(change.key), fill(change.value))
+            change.store(
+                change.target.value, _filled(change.key, memo), _filled(change.value, memo)
+            )
         if self.speech[0]:
-            utter(*fill(self.speech))
-        return fill(self.result)
+            utter(*_filled(self.speech, memo))
+        return _filled(self.result, memo)
 
 
 def _filled(template: Any, memo: dict[int, Any]) -> Any:

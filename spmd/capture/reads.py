@@ -220,7 +220,6 @@ class TensorRead(Read):
     """Its children are its gradient, hooks and attributes, if it is or may become trainable."""
 
     watch = "tensor"
-    FIELDS = ("grad", *TENSOR_HOOKS)
 
     def __init__(self, path: str, value: torch.Tensor, volatile: bool, is_batch: bool) -> None:
         super().__init__(path, value, volatile)

@@ -136,6 +136,45 @@ def evaluate(expr: Expr, values: list[Any]) -> Any:
     return expr.fn(*[values[arg.index] if type(arg) is Expr else arg for arg in expr.args])
 
 
+class Replay:
+    """The part of a tape that is known before the graph runs, laid out to run quickly."""
+
+    def __init__(self, exprs: list[Expr]) -> None:
+        self.blank: list[Any] = [None] * len(exprs)  # a value for each, and then the constants
+        self._steps: list[tuple[int, Any, Any, Expr | None]] = []
+        for expr in exprs:
+            fn = None if expr.measured else expr.fn
+            is_checked = expr.typed or expr.pinned is not None
+            if fn is not None or is_checked:
+                get = self._getter(expr.args) if fn is not None else None
+                self._steps.append((expr.index, fn, get, expr if is_checked else None))
+
+    def _getter(self, args: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
+        indices = []
+        for arg in args:
+            indices.append(arg.index if type(arg) is Expr else len(self.blank))
+            self.blank += [] if type(arg) is Expr else [arg]
+        if len(indices) == 1:
+            return operator.itemgetter(slice(indices[0], indices[0] + 1))
+        return operator.itemgetter(*indices)
+
+    def run(self, values: list[Any]) -> str | None:
+        """Fills in a copy of `blank` that has the inputs. Says why the trace does not hold."""
+        for index, fn, get, checked in self._steps:
+            if fn is not None:
+                try:
+                    values[index] = fn(*get(values))
+                except (ArithmeticError, ValueError, TypeError, RuntimeError) as error:
+                    return f"Python maths in the step failed: {error}"
+            if checked is None:
+                continue
+            if checked.typed and type(values[index]) is not type(checked.value):
+                return f"the number {checked.value} became {values[index]}, of another type"
+            if checked.pinned is not None and not same(values[index], checked.value):
+                return f"a number that is needed as a constant changed, at {checked.pinned}"
+        return None
+
+
 def unwrap(value: Any) -> Any:
     return value.expr if type(value) is Scalar else value
 

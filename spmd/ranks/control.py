@@ -152,6 +152,8 @@ class Channel:
         padding = (0,) * (MAX_NUMBERS - len(numbers))
         record = _MESSAGE.pack(kind, len(numbers), activity.encode(), *numbers, *padding)
         rows = self._run(self._messages, activity, record, seconds)
+        if kind != _FAILED and rows.count(rows[0]) == self.size:
+            return [list(map(int, numbers)) for _ in rows]
         messages = [_MESSAGE.unpack_from(row, 1) for row in rows]
         doing = messages[self.rank][2]
         if kind != _FAILED and all(m[0] == kind and m[2] == doing for m in messages):
@@ -194,9 +196,7 @@ def channel() -> Channel:
     group = dist.group.WORLD
     if group is None:
         return _ALONE
-    if group not in _channels:
-        _channels[group] = Channel(group)
-    return _channels[group]
+    return _channels.get(group) or _channels.setdefault(group, Channel(group))
 
 
 @contextlib.contextmanager

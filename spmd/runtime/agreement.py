@@ -55,6 +55,7 @@ class Facts:
         sources = program.captured.graph.sources
         used = [(i, sources[i.name]) for i in program.inputs if i.name in program.used]
         self._scalars: list[Expr] = [s for i, s in used if i.role is Role.SCALAR]  # type: ignore[misc]
+        self._shared = [expr.index for expr in program.captured.shared]
         self._groups = program.batch_groups
         self._batches: list[Any] = [s for i, s in used if i.role is Role.BATCH]
         acts_as_one = self._is_joined or bool(self._groups)
@@ -72,7 +73,7 @@ class Facts:
     def fingerprint(self, values: list[Any]) -> int:
         """Equal on all ranks only if `check_models` and `check_programs` would pass."""
         given = self._given(values, thorough=False) if self._is_joined else []
-        return digest([self._fixed, self._settings(values), given])
+        return digest([self._fixed, [*map(values.__getitem__, self._shared)], given])
 
     def group_fingerprint(self, values: list[Any]) -> int:
         """What the ranks that must pass one batch have in common."""
@@ -190,7 +191,9 @@ class Facts:
             "Take the same branches, and train the same parameters, on every rank.",
             staged.peers if staged else (),
         )
-        self._fixed = digest([self._program.kinds, collectives, self._literals()])
+        captured = self._program.captured
+        settings = [captured.leaves[expr][0].path for expr in captured.shared]
+        self._fixed = digest([self._program.kinds, collectives, self._literals(), settings])
         _compare(
             channel,
             step,

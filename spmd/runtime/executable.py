@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor, fx
 
 from spmd import backends, ir
+from spmd._torch.calls import plainly
+from spmd._torch.headers import Written
 from spmd.passes.context import Context, Pass
 from spmd.passes.defer import split_tail
 from spmd.passes.effects import Effects
@@ -56,25 +59,34 @@ class Executable:
         pool.admit(self.tenant)
         self._neighbours = _neighbours(gm.graph)
         roles = map(_role, gm.graph.find_nodes(op="placeholder", sort=True))
-        self._gradients = [index for index, role in enumerate(roles) if role is ir.Role.GRADIENT]
-        self._state: list[Any] = []
-        self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
+        gradients = [index for index, role in enumerate(roles) if role is ir.Role.GRADIENT]
+        self._first_gradient = gradients[0] if gradients else None
+        self._gradients = [index - gradients[0] for index in gradients]
 
         self.tail = split_tail(gm)
 
-        self._run: Callable[..., Any] = gm.forward
+        self._function: Callable[..., Any] = gm.forward
         if not once:
             if compile_kernel := getattr(backend, "compile_kernel", None):
                 calls = [node.meta.get("runtime") for node in nodes]
                 for kernel in dict.fromkeys(c.kernel for c in calls if isinstance(c, Sweep)):
                     kernel.compile(compile_kernel)
             examples = [node.meta.get("val") for node in nodes if node.op == "placeholder"]
-            self._run = backend(gm, examples)
+            self._function = backend(gm, examples)
+        self._take(())
+
+    def _take(self, state: Sequence[Tensor]) -> None:
+        """The state before the first gradient is bound for good. The rest is passed each time."""
+        bound = state[: self._first_gradient]
+        self._run = functools.partial(self._function, *bound)
+        self._passed: list[Any] = list(state[len(bound) :])
+        self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
+        self._written_state = Written([bound[i] for i in self._written if i < len(bound)])
+        self._written_passed = [i - len(bound) for i in self._written if i >= len(bound)]
 
     def bind(self, state: Sequence[Tensor]) -> None:
         """Take the tensors of the state placeholders. Small ones may get a new `data_ptr`."""
-        self._state = list(state)
-        self._fleeting = []
+        self._take(state)
         with torch.no_grad():
             self._offload(state)
             for indices in self._neighbours:
@@ -102,18 +114,26 @@ class Executable:
                 tensor.data = tensor.clone()
 
     def __call__(self, *rest: Any) -> list[Any]:
-        inputs = [*self._state, *rest]
+        passed = [*self._passed, *rest]
         for index, gradient in self._fleeting:
-            inputs[index] = gradient()
+            passed[index] = gradient()
         if not self._fleeting:  # a step may drop a `.grad`, and its memory should go with it
             for index in self._gradients:
-                self._fleeting.append((index, weakref.ref(inputs[index])))
-                self._state[index] = None
-        with torch.no_grad():
-            outputs = self._run(*inputs)
-        # Kernels write through addresses, which autograd's check for stale values cannot see.
-        torch.autograd.graph.increment_version([inputs[index] for index in self._written])
+                self._fleeting.append((index, weakref.ref(passed[index])))
+                self._passed[index] = None
+        # Telling autograd of the writes is quickest now, just after the guard has been over the
+        # tensors. But a deferred update takes a new version for the caller's change.
+        if self.tail is None:
+            self._increment_versions(passed)
+        outputs = plainly(self._run, *passed)
+        if self.tail is not None:
+            self._increment_versions(passed)
         return list(outputs)
+
+    def _increment_versions(self, passed: list[Any]) -> None:
+        self._written_state.increment_versions()
+        if self._written_passed:
+            torch.autograd.graph.increment_version([passed[i] for i in self._written_passed])
 
 
 def _role(node: fx.Node) -> ir.Role | None:

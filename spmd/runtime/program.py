@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from spmd import deferred, ir, sharded
-from spmd._torch import tracing
+from spmd._torch.calls import plainly
 from spmd.backends import Backend
 from spmd.capture.assembly import Source
 from spmd.capture.captured import Captured
@@ -28,6 +29,7 @@ from spmd.runtime import transforms
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.executable import Executable
 from spmd.runtime.optimizers import forbid_unreduced_step
+from spmd.runtime.shrink import shrink
 from spmd.runtime.state import Slot, State, local_value
 from spmd.sharded import stages
 from spmd.sharded.layout import Layout
@@ -122,9 +124,7 @@ class Program:
         if info.role is Role.SIZE:
             return lambda values: values[source.index]
         if info.role is Role.SCALAR:
-            with torch.inference_mode(False):
-                scalar = torch.zeros((), dtype=torch.float64, device="cpu")
-            return lambda values: scalar.fill_(values[source.index])
+            return _scalar_feeder(source.index)
         if info.role is Role.BATCH:
             layout = memory_format(source.value)
             return lambda values: source.value.detach().contiguous(memory_format=layout)
@@ -163,6 +163,8 @@ class Program:
         else:
             self.executable = Executable(module, backend, pool, once=once)
         self.captured.seal()
+        if isinstance(self.executable, Executable) and not once:
+            shrink([self.partitioned.gm.graph, self.executable.gm.graph])
         self.compiled = Compiled(module, None, None, flat_state)
 
     def _transformed_piece(
@@ -192,12 +194,12 @@ class Program:
     def is_ready(self) -> bool:
         """Whether it can run on the tensors that it last matched, with no help from other ranks."""
         reads = self.captured.guard.moved if self._is_bound else self.state.slots
-        return self.executable is not None and self.state.is_ready(reads)
+        return self.executable is not None and (not reads or self.state.is_ready(reads))
 
     def bind(self) -> None:
         assert self.executable is not None and self.compiled is not None
-        captured = self.captured
-        if not self._is_bound or any(read in self.state.slots for read in captured.guard.moved):
+        captured, moved = self.captured, self.captured.guard.moved
+        if not self._is_bound or (moved and any(read in self.state.slots for read in moved)):
             self.state.check_memory()
             flat_state = self._flat_state()
             with torch.inference_mode(False):
@@ -214,31 +216,37 @@ class Program:
                 deferred.watch(models, captured.all_optimizers)
             self._is_bound = True
             captured.settle()
-        captured.guard.moved.clear()
+        moved.clear()
 
     def run(self, values: list[Any], last: bool) -> Any:
-        assert self.executable is not None
-        captured, mode = self.captured, self._options.mode
+        mode = self._options.mode
         self.calls += 1
         if isinstance(self.executable, transforms.Opaque):
             self.executable.last_iter = last
-        with torch.inference_mode(False), torch.no_grad(), tracing.no_autocast():
-            rest = [feed(values) for feed in self._rest]
-            with self._dropping_gradients(), self._own_random_stream():
-                outputs = self.executable(*rest)
-            for index, source in self._written_arguments:
-                target = sharded.local(source.value)  # type: ignore[union-attr]
-                if target.data_ptr() != rest[index].data_ptr():
-                    target.copy_(rest[index])
-            for index, placements, shape in self._wrapped:
-                outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
-            for index, shown, like in self._absent:
-                outputs[index] = stages.absent(like, shown and Layout(mode.mesh, shown))  # type: ignore[arg-type]
-            result = captured.finish(outputs, values)
+        result = plainly(self._run, values)
         if self._accumulates and mode.mesh is not None and mode.mesh.size() > 1:
-            for opt in captured.all_optimizers:
+            for opt in self.captured.all_optimizers:
                 forbid_unreduced_step(opt)
         return result
+
+    def _run(self, values: list[Any]) -> Any:
+        assert self.executable is not None
+        captured, mode = self.captured, self._options.mode
+        rest = [feed(values) for feed in self._rest]
+        if captured.dropped or captured.is_random or self.staged:
+            with self._dropping_gradients(), self._own_random_stream():
+                outputs = self.executable(*rest)
+        else:
+            outputs = self.executable(*rest)
+        for index, source in self._written_arguments:
+            target = sharded.local(source.value)  # type: ignore[union-attr]
+            if target.data_ptr() != rest[index].data_ptr():
+                target.copy_(rest[index])
+        for index, placements, shape in self._wrapped:
+            outputs[index] = sharded.wrap(outputs[index], mode.mesh, placements, shape)  # type: ignore[arg-type]
+        for index, shown, like in self._absent:
+            outputs[index] = stages.absent(like, shown and Layout(mode.mesh, shown))  # type: ignore[arg-type]
+        return captured.finish(outputs, values)
 
     @contextlib.contextmanager
     def _dropping_gradients(self) -> Iterator[None]:
@@ -289,6 +297,18 @@ class Program:
                     return f"The step needs that size to be the constant {symbol}."
                 symbols.add(symbol)
         return self.partitioned.ragged_problem(symbols) if symbols else None
+
+
+def _scalar_feeder(index: int) -> Callable[[list[Any]], Tensor]:
+    cell = array.array("d", [0])  # written many times faster than by an op
+    with torch.inference_mode(False):
+        scalar = torch.frombuffer(cell, dtype=torch.float64).view(())
+
+    def feed(values: list[Any]) -> Tensor:
+        cell[0] = values[index]
+        return scalar
+
+    return feed
 
 
 def _batch_groups(mode: ParallelMode) -> list[list[int]]:

@@ -129,7 +129,9 @@ class Step:
             return self._call(arguments, len(args), last)
 
     def named(self, args: tuple[Any, ...]) -> dict[str, Any]:
-        names = [*self._names, *(f"args[{i}]" for i in range(len(self._names), len(args)))]
+        names = self._names
+        if len(args) > len(names):
+            names = [*names, *(f"args[{i}]" for i in range(len(names), len(args)))]
         return dict(zip(names, args, strict=False))
 
     def _call(self, arguments: dict[str, Any], positional: int, last: bool) -> Any:
@@ -158,10 +160,13 @@ class Step:
         if not is_usual and self.tuning.budget is not None:
             gc.collect()  # programs that have been dropped hold their last batch
         start = time.perf_counter()
-        with lost_ranks_explained():
+        try:
             result = program.run(values, last)
             if is_last_anywhere:  # it takes all ranks
                 deferred.flush()
+        except RuntimeError:
+            with lost_ranks_explained():  # entered only now, as that takes time
+                raise
         if deferred.pending and (tail := getattr(program.executable, "tail", None)):
             slots = program.state.slots.values()
             tail.watch([slot.read.value for slot in slots if slot.info.role is Role.PARAMETER])
@@ -211,6 +216,8 @@ class Step:
 
     @staticmethod
     def _if_all_agree(match: _Match | None, rows: list[list[int]]) -> _Match | None:
+        if rows.count(rows[0]) == len(rows):
+            return match
         if match is None or not all(row[:2] == rows[0][:2] for row in rows):
             return None
         if not match[0].facts.groups_agree([row[4] for row in rows]):

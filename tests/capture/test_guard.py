@@ -1,0 +1,152 @@
+import pytest
+import torch
+from torch import nn
+
+import spmd
+from spmd._torch import headers
+from tests import oracle
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
+KINDS = {
+    "parameter": lambda: nn.Parameter(torch.ones(3, 3), requires_grad=False),
+    "tensor": lambda: torch.ones(3, 3),
+    "view": lambda: torch.ones(4, 3, 3)[1],
+    "subclass": lambda: torch.ones(3, 3).as_subclass(Subclass),
+    "five dimensions": lambda: torch.ones(2, 1, 1, 3, 3),
+    "six dimensions": lambda: torch.ones(2, 1, 1, 1, 3, 3),
+}
+
+
+def with_data(change):
+    return lambda tensor: setattr(tensor, "data", change(tensor.data))
+
+
+def with_hook(register):
+    def change(tensor):
+        getattr(tensor.requires_grad_(), register)(print)
+        tensor.requires_grad_(False)
+
+    return change
+
+
+CHANGES = {
+    "other memory": with_data(torch.clone),
+    "strides": with_data(lambda data: data.mT),
+    "sizes": with_data(lambda data: data[..., :2]),
+    "dtype": with_data(lambda data: data.view(torch.int32)),
+    "offset": with_data(lambda d: d.as_strided(d.shape, [0] * d.dim(), d.storage_offset() + 1)),
+    "shared memory": lambda tensor: tensor.share_memory_(),
+    "resized storage": lambda tensor: tensor.untyped_storage().resize_(4096),
+    "flag": lambda tensor: tensor.requires_grad_(),
+    "history": lambda tensor: tensor.add_(torch.ones((), requires_grad=True)),
+    "gradient": lambda tensor: setattr(tensor, "grad", torch.ones_like(tensor)),
+    "hook": with_hook("register_hook"),
+    "late hook": with_hook("register_post_accumulate_grad_hook"),
+}
+
+
+def test_the_structs_of_this_torch_are_found():
+    assert headers._FOUND is not None
+
+
+def watching(tensors):
+    rows = headers.Headers(len(tensors))
+    for row, tensor in enumerate(tensors):
+        rows.put(row, tensor, fields=True)
+    rows.settle()
+    return rows
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+@pytest.mark.parametrize("by_words", [True, False])
+def test_each_change_to_a_tensor_is_seen_in_its_row_alone(by_words, monkeypatch):
+    monkeypatch.setattr(headers, "_CHUNK", 2)
+    if not by_words:
+        monkeypatch.setattr(headers, "_FOUND", None)
+    for kind, make in KINDS.items():
+        for name, change in CHANGES.items():
+            tensors = [make() for _ in range(5)]
+            rows = watching(tensors)
+            tensors[0].mul_(2)
+            assert not rows.changed(), (kind, name)
+            change(tensors[3])
+            assert rows.changed() == {3}, (kind, name)
+            change(tensors[2])  # beside a row that is not settled
+            assert rows.changed() - {3} == {2}, (kind, name)
+            for row in (2, 3):
+                rows.put(row, tensors[row], fields=True)
+            rows.settle()
+            assert not rows.changed(), (kind, name)
+
+
+def test_a_view_is_seen_to_follow_its_base():
+    base = torch.ones(2, 3)
+    rows = watching([base[0]])
+    base.requires_grad_()
+    assert rows.changed() == {0}
+
+
+def test_a_change_is_not_lost_to_a_call_that_another_program_takes():
+    compiled, plain = spmd.compile(backend="eager")(oracle.train), oracle.train
+    sides = [(compiled, *square()), (plain, *square())]
+    for call, rows in enumerate([4, 4, 4, 1, 1, 4]):
+        for step, model, opt in sides:
+            if call == 4:
+                model[0].bias.requires_grad_(False)
+                model[2].weight.data = model[2].weight.data * 2
+            step(model, opt, *oracle.regression(call, 0, rows))
+        oracle.assert_same(*(oracle.snapshot(side[1:]) for side in sides))
+
+
+def square():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3)).double()
+    return oracle.with_sgd(model)
+
+
+def transpose_weight(model, opt):
+    model[0].weight.data = model[0].weight.data.t()
+
+
+def transpose_momentum(model, opt):
+    opt.state[model[0].weight]["momentum_buffer"].t_()
+
+
+def swap_weight(model, opt):
+    torch.utils.swap_tensors(model[0].weight, nn.Parameter(oracle.randn(7, 6, 6)))
+
+
+def drop_last_parameter(model, opt):
+    opt.param_groups[0]["params"].pop()
+    opt.state.pop(model[2].bias)
+
+
+@pytest.mark.parametrize(
+    "change", [transpose_weight, transpose_momentum, swap_weight, drop_last_parameter]
+)
+def test_a_change_between_calls_that_keeps_the_objects_is_followed(change):
+    def between(call, model, opt):
+        if call == 2:
+            change(model, opt)
+
+    oracle.check(build=square, between=between, mode=spmd.DataParallel("replicate"))
+
+
+def test_a_step_count_that_is_changed_in_place_is_followed():
+    def between(call, model, opt):
+        if call == 2:
+            opt.state[model[2].bias]["step"].fill_(40)
+
+    oracle.check(build=oracle.with_adamw, between=between)
+
+
+def test_autograd_is_told_of_writes_to_many_tensors():
+    with torch.inference_mode():
+        without_counter = torch.ones(1)
+    tensors = [torch.ones(1) for _ in range(2 * headers._FEW)]
+    headers.Written([without_counter, *tensors]).increment_versions()
+    assert {tensor._version for tensor in tensors} == {1}

@@ -7,7 +7,7 @@ from unittest import mock
 import torch.distributed as dist
 
 from spmd.ranks import control
-from spmd.ranks.neighbours import SWITCH
+from spmd.ranks.neighbours import SWITCH, Neighbours
 
 
 @contextlib.contextmanager
@@ -19,3 +19,16 @@ def apart(*ranks):
         with mock.patch.dict(os.environ, switch):
             control.channel().exchange("connecting", [])
         yield control.channel()
+
+
+@contextlib.contextmanager
+def on_machines(machines):
+    """Gives a new channel, on which each rank reaches only those with its number in `machines`."""
+    real = Neighbours._reach
+
+    def reach(self, peer, *hello):
+        if machines[peer] == machines[self.rank]:
+            real(self, peer, *hello)
+
+    with mock.patch.object(Neighbours, "_reach", reach), apart(-1) as channel:
+        yield channel

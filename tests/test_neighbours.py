@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import signal
 import time
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,8 @@ from spmd.ranks import channel, lost_ranks_explained, shared_memory
 from spmd.ranks.nearby import Window
 from spmd.ranks.neighbours import BOARD_BYTES
 from tests import oracle
-from tests.machines import apart
+from tests.machines import apart, on_machines
+from tests.passes.test_optional import build
 
 
 def routes(step):
@@ -34,21 +36,43 @@ def shared_files():
 
 
 @contextlib.contextmanager
+def forked_child():
+    """Such as a data loader's worker."""
+    running, started = os.pipe()
+    if not (child := os.fork()):
+        os.write(started, b"!")
+        time.sleep(60)
+        os._exit(0)
+    try:
+        os.read(running, 1)
+        yield
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+        os.close(running)
+        os.close(started)
+
+
+@contextlib.contextmanager
 def own_channel():
     """One whose ranks are all neighbours, and which a test may break."""
     with apart(-1) as control:
         yield control
 
 
-@pytest.mark.parametrize("style", ["replicate", "shard_update", "fully_shard"])
-def test_ranks_of_several_machines_train_alike(ranks, style):
+@pytest.mark.parametrize("style", ["replicate", "shard_update", "fully_shard", "tensor"])
+@pytest.mark.parametrize("machines, is_near", [((0, 0, 1, 1), True), ((0, 0, 0, 1), False)])
+def test_ranks_of_several_machines_train_alike(ranks, style, machines, is_near):
     def job():
-        with apart(2, 3) as control:
-            near = control.neighbours.include
-            assert near([0, 1]) and not near([2, 3]) and not near([0, 2])
-            inner = spmd.DataParallel(style, size=2)  # by memory on one pair, by gloo on the other
-            oracle.check(mode=spmd.Hybrid(spmd.DataParallel(), inner), calls=3)
-            oracle.check(mode=spmd.DataParallel(style), calls=3)
+        with on_machines(machines) as control:
+            near = control.neighbours
+            assert near.include([0, 1]) and not near.include([0, 3]) and not near.serve([0, 2])
+            assert near.serve([0, 1]) == near.serve([2, 3]) == is_near
+            is_tensor = style == "tensor"
+            inner = spmd.TensorParallel(size=2) if is_tensor else spmd.DataParallel(style, size=2)
+            mode = spmd.Hybrid(spmd.DataParallel(), inner)
+            # Wide enough for several gathers and buckets.
+            oracle.check(build=lambda: build(width=128, depth=3), mode=mode, calls=3)
 
     ranks(4).run(job)
 
@@ -118,7 +142,9 @@ def test_a_window_left_open_by_a_failed_step_is_not_taken_for_the_next(ranks):
         with own_channel() as control:
             rank, seen = dist.get_rank(), []
             window, memory = Window([1 - rank]), shared_memory.allocate(8).fill_(1)
-            window.open(control.neighbours, memory, 0)
+            for _ in range(1 + rank):  # one got further than the other
+                window.open(control.neighbours, memory, 0)
+            control.exchange("the next step", [])
             time.sleep(0.1 * rank)
             window.open(control.neighbours, memory.fill_(2), 0)
             window.look(lambda theirs: seen.extend(theirs[0].tolist()))
@@ -131,17 +157,50 @@ def test_a_window_left_open_by_a_failed_step_is_not_taken_for_the_next(ranks):
 
 def test_ranks_in_different_collectives_raise(ranks):
     def job():
-        with own_channel() as control:
-            with pytest.raises(spmd.RankError) as caught, lost_ranks_explained():
-                control.board.sum(torch.ones(1 + dist.get_rank()), [0, 1])
-            assert "another collective" in str(caught.value.__cause__)
+        refused = pytest.raises(spmd.RankError, match="another collective")
+        with own_channel() as control, refused, lost_ranks_explained():
+            control.board.sum(torch.ones(1 + dist.get_rank()), [0, 1])
 
     ranks(2).run(job)
 
 
-def test_a_rank_that_comes_after_another_gave_up_raises_too(ranks):
+def test_a_rank_that_fails_and_calls_again_ends_the_wait_for_it(ranks):
     def job():
         with own_channel() as control:
+            if dist.get_rank() == 0:
+                with pytest.raises(spmd.RankError, match="rank 1 left the job"):
+                    control.exchange("the next step", [])
+                return
+            refused = pytest.raises(spmd.RankError, match="rank 0 has left this step unfinished")
+            with refused, lost_ranks_explained():
+                control.board.sum(torch.ones(1), [0, 1])
+
+    ranks(2).run(job, deadline=60)
+
+
+def test_one_rank_may_finish_a_deferred_update_before_its_forward_pass(ranks):
+    def step(model, opt, x, y, flag):
+        return oracle.train(model, opt, x, y)
+
+    def backwards():  # the parameters are declared in the reverse of their order of use
+        model = build(width=128, depth=3)[0]
+        model._modules = dict(reversed(model._modules.items()))
+        return oracle.with_sgd(model, lr=0.01, momentum=0)
+
+    def losses(passes):
+        mode, objects, rank = spmd.DataParallel("shard_update"), backwards(), dist.get_rank()
+        run = spmd.compile(parallel_mode=mode, backend="eager", passes=passes)(step)
+        return [
+            run(*objects, *oracle.regression(i, rank), flag, last_train_step=i == 4)
+            for i, flag in enumerate([False, True, bool(rank), True, False])
+        ]
+
+    ranks(2).run(lambda: oracle.assert_same(losses(["defer_updates"]), losses([])), deadline=60)
+
+
+def test_a_rank_that_comes_after_another_gave_up_raises_too(ranks):
+    def job():
+        with own_channel() as control, forked_child():
             if dist.get_rank() == 0:
                 with pytest.raises(spmd.RankError, match="rank 1 did not come"):
                     control.exchange("step", [], timeout=0.1)

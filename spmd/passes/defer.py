@@ -127,14 +127,17 @@ def mark_tail(gm: fx.GraphModule, context: Context) -> None:
     if not nodes:
         return
     tail = Tail()
+    # Rows in shared memory are read at once. Ranks read them together, and one that has flushed
+    # its tail could not wait for another's forward pass.
     shares = {
-        _exchange(n): n
-        for n in nodes
-        if "exchange" in n.meta and isinstance(_exchange(n), ShareRows)
+        each: node
+        for node in nodes
+        if isinstance(each := node.meta.get("exchange"), ShareRows) and not each.by_memory
     }
     first = next(node for node in graph.nodes if node.op != "placeholder")
     with graph.inserting_before(first):
-        leases = [lease for start in shares.values() for lease in start.meta["leases"]]
+        starts = [node for node in nodes if isinstance(node.meta.get("exchange"), ShareRows)]
+        leases = [lease for start in starts for lease in start.meta["leases"]]
         insert_call(gm, "resume", tail.resume, leases=leases, tail=tail)
     settled = []
     for exchange, start in shares.items():

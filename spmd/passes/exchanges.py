@@ -20,6 +20,7 @@ from torch import Tensor
 from spmd._torch.distributed import resolve_group
 from spmd._torch.fake_groups import planned_sharing
 from spmd._torch.memory import add_all, copy_all, tensor_at
+from spmd.collectives import nearby_ranks
 from spmd.passes.copies import Copies
 from spmd.passes.leases import Lease, aligned, carve
 from spmd.ranks import channel
@@ -45,7 +46,7 @@ def shares_memory(group: str, device: torch.device) -> bool:
         return False
     if (planned := planned_sharing(group)) is not None:
         return planned
-    return channel().neighbours.include(dist.get_process_group_ranks(resolve_group(group)))
+    return bool(nearby_ranks(group))
 
 
 def _wait(works: Iterable[dist.Work]) -> None:

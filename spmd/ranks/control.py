@@ -19,7 +19,7 @@ from spmd._torch.groups import default_store, group_timeout
 from spmd.errors import RankError
 from spmd.ranks.failures import describe, missing, name_ranks, on_all_ranks, rebuild
 from spmd.ranks.nearby import Board, RecordGather
-from spmd.ranks.neighbours import Neighbours
+from spmd.ranks.neighbours import Elsewhere, Neighbours
 from spmd.ranks.transport import GONE, LATE, AllGather, meet
 
 MAX_NUMBERS = 24
@@ -152,6 +152,7 @@ class Channel:
         padding = (0,) * (MAX_NUMBERS - len(numbers))
         record = _MESSAGE.pack(kind, len(numbers), activity.encode(), *numbers, *padding)
         rows = self._run(self._messages, activity, record, seconds)
+        self.neighbours.begin_round()
         if kind != _FAILED and rows.count(rows[0]) == self.size:
             return [list(map(int, numbers)) for _ in rows]
         messages = [_MESSAGE.unpack_from(row, 1) for row in rows]
@@ -211,6 +212,8 @@ def lost_ranks_explained() -> Iterator[None]:
         control = channel()
         lost = control.lost_ranks()
         cause = f"{name_ranks(lost)} left the job" if lost else "a rank left the job or is stuck"
+        if isinstance(error, Elsewhere):
+            cause = str(error).lower().rstrip(".")
         message = f"A collective failed because {cause}. That rank's own log says why."
         if control.size > 1:
             control._give_up(message)

@@ -7,20 +7,28 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from spmd.ranks.neighbours import BOARD_BYTES, Gone, Late, Neighbours
+from spmd.ranks.neighbours import (
+    BOARD_BYTES,
+    LEFT,
+    OPENED,
+    RECORD,
+    SHOWN,
+    Elsewhere,
+    Gone,
+    Late,
+    Neighbours,
+)
 from spmd.ranks.shared_memory import Mapping, Place, place_of
 from spmd.ranks.transport import GONE, LATE
 
-_OPENED, _LEFT, _SHOWN, _RECORD = range(4)  # the kinds of note
 _OFFER = struct.Struct("<5q")  # a tag, then a `Place`
 _HALF = BOARD_BYTES // 2
 
 
 def _elsewhere(peer: int) -> Exception:
-    return dist.DistNetworkError(f"Rank {peer} is in another collective.")
+    return Elsewhere(f"Rank {peer} is in another collective.")
 
 
 class Window:
@@ -40,13 +48,13 @@ class Window:
         self._purpose, offer = (tag, memory.nbytes), _OFFER.pack(tag, *place_of(memory))
         self._turns = [(peer, neighbours.next_turn(peer)) for peer in self._peers]
         for peer, turn in self._turns:
-            neighbours.post(peer, _OPENED, turn, offer)
+            neighbours.post(peer, OPENED, turn, offer)
 
     def look(self, aim: Callable[[list[Tensor]], None]) -> None:
         """Waits for the peers to open theirs. `aim` gets their memory whenever that has moved."""
         places = []
         for peer, turn in self._turns:
-            tag, *place = _OFFER.unpack(self._neighbours.collect(peer, _OPENED, turn))
+            tag, *place = _OFFER.unpack(self._neighbours.collect(peer, OPENED, turn))
             places.append(Place(*place))
             if (tag, places[-1].nbytes) != self._purpose:
                 raise _elsewhere(peer)
@@ -59,12 +67,12 @@ class Window:
 
     def leave(self) -> None:
         for peer, turn in self._turns:
-            self._neighbours.post(peer, _LEFT, turn)
+            self._neighbours.post(peer, LEFT, turn)
 
     def close(self) -> None:
         """Waits until the peers have left this rank's memory."""
         for peer, turn in self._turns:
-            self._neighbours.collect(peer, _LEFT, turn)
+            self._neighbours.collect(peer, LEFT, turn)
         del self._neighbours  # its pipes must close with the process group
 
 
@@ -105,14 +113,14 @@ class Board:
             self._half = 1 - half
             while self._readers[half]:
                 peer, turn = self._readers[half].pop()
-                near.collect(peer, _LEFT, turn)
+                near.collect(peer, LEFT, turn)
             near.boards[near.rank].view(half * _HALF, piece.nbytes, piece.dtype).copy_(piece)
             turns = {peer: near.next_turn(peer) for peer in ranks if peer != near.rank}
             size, shown = value.nbytes.to_bytes(8, "little"), {near.rank: piece}
             for peer, turn in turns.items():
-                near.post(peer, _SHOWN, turn, bytes([half]) + size)
+                near.post(peer, SHOWN, turn, bytes([half]) + size)
             for peer, turn in turns.items():
-                note = near.collect(peer, _SHOWN, turn)
+                note = near.collect(peer, SHOWN, turn)
                 if note[1:] != size:
                     raise _elsewhere(peer)
                 shown[peer] = near.boards[peer].view(note[0] * _HALF, piece.nbytes, piece.dtype)
@@ -120,7 +128,7 @@ class Board:
             self._readers[half] = list(turns.items())
             for peer, turn in turns.items():
                 try:
-                    near.post(peer, _LEFT, turn)
+                    near.post(peer, LEFT, turn)
                 except Gone:  # it did not wait for this, and may have finished its job
                     continue
 
@@ -138,14 +146,14 @@ class RecordGather:
         peers = [peer for peer in range(self._size) if peer != near.rank]
         for peer in peers:
             try:
-                near.post(peer, _RECORD, self._turn, record)
+                near.post(peer, RECORD, self._turn, record)
             except Gone:
                 rows[peer][0] = GONE
         for peer in peers:
             try:
                 if not rows[peer][0]:
                     left = max(end - time.monotonic(), 0.05)
-                    rows[peer][1:] = near.collect(peer, _RECORD, self._turn, left)
+                    rows[peer][1:] = near.collect(peer, RECORD, self._turn, left)
             except (Gone, Late) as error:
                 rows[peer][0] = GONE if isinstance(error, Gone) else LATE
         return rows

@@ -20,6 +20,8 @@ from spmd.ranks.shared_memory import Mapping, Place
 SWITCH = "SPMD_SHARED_MEMORY"  # at 0, every rank is treated as if it had a machine of its own
 BOARD_BYTES = 2**19  # of memory that each rank always shows its neighbours
 
+OPENED, LEFT, SHOWN, RECORD = range(4)  # the kinds of note
+
 _HEADER = struct.Struct("<HBiq")  # a note's length, kind, sender and turn
 _INBOX_BYTES = 2**18  # room for thousands of unread notes
 _SPIN_SECONDS = 2e-4  # about what it takes to fall asleep and be woken
@@ -31,6 +33,10 @@ class Gone(dist.DistNetworkError):
 
 class Late(dist.DistNetworkError):
     """The peer did not answer in time."""
+
+
+class Elsewhere(dist.DistNetworkError):
+    """The peer is doing something else, and will not do what this rank waits for."""
 
 
 def is_possible() -> bool:
@@ -59,7 +65,10 @@ class Neighbours:
         self._processes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
         self._descriptors: list[int] = []
+        self._round = 0
         self._turns: Counter[int] = Counter()
+        self._records: Counter[int] = Counter()  # unread ones, whose senders wait for this rank
+        self._served: dict[tuple[int, ...], bool] = {}
         self._notes: dict[tuple[int, int, int], bytes] = {}
         self._mappings = weakref.WeakValueDictionary[tuple[int, int], Mapping]()
         self._close = weakref.finalize(self, _close_all, self._descriptors)
@@ -90,6 +99,7 @@ class Neighbours:
         os.ftruncate(board, BOARD_BYTES)
         self._inbox, entrance = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._descriptors += [self._inbox, entrance]
+        os.register_at_fork(after_in_child=self._close)  # or a loader's worker would keep it whole
         with contextlib.suppress(OSError):
             fcntl.fcntl(entrance, fcntl.F_SETPIPE_SZ, _INBOX_BYTES)
         return [os.getpid(), secret, entrance, board, os.fstat(board).st_ino]
@@ -106,6 +116,19 @@ class Neighbours:
         """Whether these ranks all reach each other. Every rank gives the same answer."""
         return bool(self._machines) and len({self._machines[rank] for rank in ranks}) == 1
 
+    def serve(self, group: Sequence[int]) -> bool:
+        """Whether a group uses shared memory. The groups of one mesh dimension all do, or none.
+
+        Together they fill equal runs of consecutive ranks, each of which must lie on one machine.
+        """
+        if len(group) < 2 or not self._machines:
+            return False
+        if (key := tuple(group)) not in self._served:
+            size, span = len(self._machines), abs(group[1] - group[0]) * len(group)
+            runs = [range(start, min(start + span, size)) for start in range(0, size, span)]
+            self._served[key] = all(map(self.include, [group, *runs]))
+        return self._served[key]
+
     def mapping(self, peer: int, place: Place) -> Mapping:
         if (found := self._mappings.get((peer, place.inode))) is None:
             try:
@@ -118,7 +141,12 @@ class Neighbours:
     def next_turn(self, peer: int) -> int:
         """Counts the collectives with a peer, which both start in one order."""
         self._turns[peer] += 1
-        return self._turns[peer]
+        return self._round + self._turns[peer]
+
+    def begin_round(self) -> None:
+        """For when all ranks have met, as a failed step may have left their counts apart."""
+        self._round += 2**24
+        self._turns.clear()
 
     def give_up(self) -> None:
         """Makes the ranks that wait for this one, now or later, raise at once."""
@@ -142,8 +170,11 @@ class Neighbours:
         key, start = (peer, kind, turn), time.monotonic()
         self._check()
         while key not in self._notes:
+            if self._records[peer]:
+                raise Elsewhere(f"Rank {peer} has left this step unfinished.")
             if not self._read() and time.monotonic() > start + _SPIN_SECONDS:
                 self._sleep(peer, 0, start + (self.seconds if seconds is None else seconds))
+        self._records[peer] -= kind == RECORD
         return self._notes.pop(key)
 
     def _check(self) -> None:
@@ -163,6 +194,7 @@ class Neighbours:
             if len(data) < end:
                 data += os.read(self._inbox, end - len(data))
             self._notes[sender, kind, turn], data = data[_HEADER.size : end], data[end:]
+            self._records[sender] += kind == RECORD
         return True
 
     def _sleep(self, peer: int, events: int, end: float) -> None:

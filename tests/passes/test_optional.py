@@ -16,6 +16,7 @@ from spmd.passes.nodes import phase
 from spmd.passes.public import BUILT_IN
 from spmd.runtime.executable import Executable
 from tests import oracle
+from tests.machines import apart
 from tests.passes.graphs import calls, ops
 
 aten = torch.ops.aten
@@ -282,6 +283,7 @@ def test_deferred_updates_are_finished_by_the_next_call_a_save_or_the_last_step(
     ranks, tmp_path, style
 ):
     ranks(2).run(check_deferred, style, tmp_path / "saved")
+    ranks(2).run(lambda: apart()(check_deferred)(style, tmp_path / "apart"))
 
 
 def test_a_returned_norm_is_not_deferred(ranks):

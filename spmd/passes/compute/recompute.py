@@ -11,6 +11,7 @@ from torch import fx
 from spmd.passes.blocks import block
 from spmd.passes.compute.rewriting import erase_unused, has_values
 from spmd.passes.effects import Effects
+from spmd.passes.nodes import phase
 
 aten = torch.ops.aten
 
@@ -27,10 +28,6 @@ def _is_in(node: fx.Node, ops: set[Any]) -> bool:
     return getattr(node.target, "overloadpacket", None) in ops and has_values(node)
 
 
-def _phase(node: fx.Node) -> str | None:
-    return node.meta["origin"].phase if "origin" in node.meta else None
-
-
 def _viewed(node: fx.Node) -> fx.Node:
     while _is_in(node, _VIEWS):
         node = node.all_input_nodes[0]
@@ -45,11 +42,11 @@ def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
     effects = Effects(gm.graph)
     blocks: dict[str, list[fx.Node]] = defaultdict(list)
     for node in gm.graph.nodes:
-        if _phase(node) in ("forward", "backward"):
+        if phase(node) in ("forward", "backward"):
             blocks[block(node.meta["origin"].module)].append(node)
     for nodes in blocks.values():
-        backward = [node for node in nodes if _phase(node) == "backward"]
-        forward = [node for node in nodes if _phase(node) == "forward" and effects.is_free(node)]
+        backward = [node for node in nodes if phase(node) == "backward"]
+        forward = [node for node in nodes if phase(node) == "forward" and effects.is_free(node)]
         _repeat(_repeatable(forward, backward), backward)
 
 
@@ -99,6 +96,6 @@ def _is_pointwise(node: fx.Node) -> bool:
     if _is_in(node, {aten.pow}) and node.args[1] not in (2, 3):
         return False
     tensors = [s for s in node.all_input_nodes if isinstance(s.meta["val"], torch.Tensor)]
-    return any(_phase(_viewed(source)) == "forward" for source in tensors) and all(
+    return any(phase(_viewed(source)) == "forward" for source in tensors) and all(
         source.meta["val"].device == value.device for source in tensors
     )

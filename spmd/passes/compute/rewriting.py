@@ -19,22 +19,34 @@ def has_values(node: fx.Node) -> bool:
     return all("val" in each.meta for each in (node, *node.all_input_nodes))
 
 
-def emitter(before: fx.Node) -> Emit:
-    """`emit(op, *args)` adds a node ahead of `before`, with its origin and a fake value."""
-    values = (source.meta["val"] for source in before.all_input_nodes)
+def evaluate(node: fx.Node, like: fx.Node) -> None:
+    """Works out the node's fake value from those of its inputs, in the fake mode of `like`."""
+    values = (each.meta["val"] for each in (like, *like.all_input_nodes))
     mode = next(value.fake_mode for value in values if isinstance(value, torch.Tensor))  # type: ignore[attr-defined]
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda source: source.meta["val"])
+    with mode:
+        node.meta["val"] = node.target(*args, **kwargs)  # type: ignore[operator]
+
+
+def emitter(like: fx.Node, before: fx.Node | None = None) -> Emit:
+    """`emit(op, *args)` adds a node with a fake value and the origin of `like`.
+
+    It goes ahead of `before`, which by default is `like` too.
+    """
 
     def emit(op: Any, *args: Any, **kwargs: Any) -> fx.Node:
-        with before.graph.inserting_before(before):
-            node = before.graph.call_function(op, args, kwargs)
-        fake_args, fake_kwargs = fx.map_arg((args, kwargs), lambda source: source.meta["val"])
-        with mode:
-            node.meta["val"] = op(*fake_args, **fake_kwargs)
-        if "origin" in before.meta:
-            node.meta["origin"] = before.meta["origin"]
+        with like.graph.inserting_before(before or like):
+            node = like.graph.call_function(op, args, kwargs)
+        evaluate(node, like)
+        if "origin" in like.meta:
+            node.meta["origin"] = like.meta["origin"]
         return node
 
     return emit
+
+
+def dense(emit: Emit, value: fx.Node) -> fx.Node:
+    return emit(torch.ops.aten.clone.default, value, memory_format=torch.contiguous_format)
 
 
 def erase_unused(node: fx.Node) -> None:

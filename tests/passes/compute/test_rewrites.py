@@ -10,7 +10,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from spmd.ir import Origin
 from spmd.passes.compute.convolution import convolve_by_matmul
 from spmd.passes.compute.cross_entropy import fuse_cross_entropy_backward
+from spmd.passes.compute.gelu import gelu_by_sigmoid
+from spmd.passes.compute.products import multiply_in_bands
 from spmd.passes.compute.recompute import recompute_cheap_activations
+from spmd.passes.context import Context, Setting
+from spmd.passes.prepare import drop_aliases
 
 aten = torch.ops.aten
 
@@ -32,7 +36,9 @@ def rewritten(rewrite, forward, *args):
         phase = "backward" if node.target is aten.ones_like.default else phase
         if node.op == "call_function":
             node.meta["origin"] = Origin(phase)
-    rewrite(gm, None)
+    context = Context(setting=Setting(fused=True))
+    drop_aliases(gm, context)
+    rewrite(gm, context)
     gm.graph.lint()
     gm.recompile()
     with torch.no_grad():
@@ -74,7 +80,9 @@ def pairs(low, high):
 
 
 @settings(max_examples=25)
-@given(pairs(1, 5), pairs(1, 3), pairs(1, 3), pairs(0, 2), st.booleans(), st.sampled_from([1, 4]))
+@given(
+    pairs(1, 5), pairs(1, 3), pairs(1, 3), pairs(0, 2), st.booleans(), st.sampled_from([1, 1, 2])
+)
 def test_a_small_convolution_becomes_products(image, kernel, stride, padding, biased, ratio):
     sizes = zip(image, kernel, stride, padding, strict=True)
     height, width = ((size + 2 * pad - k) // step + 1 for size, k, step, pad in sizes)
@@ -86,9 +94,10 @@ def test_a_small_convolution_becomes_products(image, kernel, stride, padding, bi
 
     args = random(2, 3, *image), random(channels, 3, *kernel), *[random(channels)] * biased
     found = ops(rewritten(convolve_by_matmul, loss, *args))
-    assert aten.mm.default in found
-    assert (aten.convolution.default in found) == (ratio > 1)
-    assert (aten.convolution_backward.default in found) == (ratio > 1)
+    is_small = 2 * height * width <= channels
+    assert (aten.mm.default in found) == is_small
+    assert (aten.convolution.default in found) != is_small
+    assert (aten.convolution_backward.default in found) != is_small
 
 
 @pytest.mark.parametrize(("options", "channels"), [({"groups": 2}, 1), ({"dilation": 2}, 2)])
@@ -114,3 +123,33 @@ def test_a_gated_unit_keeps_only_its_two_projections():
         if source in nodes and source.meta["origin"] != node.meta["origin"]
     }
     assert [node.target for node in kept if node.meta["val"].dim()] == [aten.mm.default] * 2
+
+
+def gelu_by_hand(x):
+    return 0.5 * x * (1.0 + torch.tanh(0.79788456 * (x + 0.044715 * x**3)))
+
+
+@pytest.mark.parametrize("gelu", [gelu_by_hand, torch.nn.GELU("tanh")])
+def test_gelu_needs_no_tanh(gelu):
+    x = torch.cat([torch.linspace(-9, 9, 37), torch.tensor([-1e4, 1e4])]).double()
+    found = ops(
+        rewritten(gelu_by_sigmoid, lambda x, y: gelu(x) * y, x.requires_grad_(), random(39))
+    )
+    assert not found & {aten.tanh.default, aten.gelu.default, aten.gelu_backward.default}
+
+
+@pytest.mark.parametrize("function", [torch.tanh, F.gelu, lambda x: (t := x.tanh()) * (t + 1)])
+def test_a_tanh_that_is_read_keeps_its_precision_near_zero(function):
+    assert aten.sigmoid.default not in ops(rewritten(gelu_by_sigmoid, function, random(5)))
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="bands are for MKL")
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("rows", "width"), [(16, 512), (144, 512), (16, 500)])
+def test_few_rows_take_a_page_aligned_weight_in_bands(rows, width, biased):
+    def loss(x, weight, *bias):
+        return (torch.addmm(*bias, x, weight) if bias else x @ weight).sin()
+
+    args = random(rows, 256), random(256, width), *[random(width)] * biased
+    found = ops(rewritten(multiply_in_bands, loss, *args))
+    assert (aten.addbmm.default in found) == ((rows, width) == (16, 512))

@@ -1,0 +1,152 @@
+"""Keeps activations channels-last from one convolution to the next."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+from spmd._torch.nodes import CAST, OpOverload
+from spmd.passes.compute.rewriting import dense, emitter, evaluate, has_values
+from spmd.passes.effects import Effects
+from spmd.passes.nodes import phase, static_value
+
+aten = torch.ops.aten
+
+_LEAST_CHANNELS = 16  # fewer do not fill a vector register
+# Beside the pointwise ops, these work well on either layout.
+_EITHER_LAYOUT = {
+    *("_native_batch_norm_legit_functional", "_native_batch_norm_legit_no_training"),
+    *("native_batch_norm", "native_batch_norm_backward"),
+    *("max_pool2d_with_indices", "max_pool2d_with_indices_backward"),
+    *("avg_pool2d", "avg_pool2d_backward", "upsample_nearest2d", "upsample_nearest2d_backward"),
+    *("threshold_backward", "hardtanh", "hardtanh_backward", "hardswish", "hardswish_backward"),
+    *("leaky_relu", "leaky_relu_backward", "gelu", "gelu_backward", "silu", "silu_backward"),
+    *("cat", "constant_pad_nd", "mean", "sum", "var_mean"),
+}
+
+
+def convolve_channels_last(gm: fx.GraphModule, context: Any) -> None:
+    """On the CPU, oneDNN reorders every other activation on its way in and on its way out.
+
+    Weights and their gradients keep their layout, and so does whatever leaves the graph or reaches
+    an op that is not known to take both.
+    """
+    graph = gm.graph
+    kinds = aten.convolution.default, aten.convolution_backward.default
+    found = (node for op in kinds for node in graph.find_nodes(op="call_function", target=op))
+    if not (chosen := set(filter(_gains, found))):
+        return
+    layouts = _Layouts(Effects(graph))
+    for node in list(graph.nodes):
+        if node in chosen and layouts.can_change(node):
+            layouts.convolve(node)
+        elif not layouts.changed.isdisjoint(node.all_input_nodes):
+            layouts.follow(node)
+
+
+def _gains(node: fx.Node) -> bool:
+    """Whether the activations outweigh the weight, which is copied to their layout on each call."""
+    is_forward = node.target is aten.convolution.default
+    operands = (node, *node.args[:2]) if is_forward else node.args[:3]
+    output, image, weight = map(static_value, operands)
+    if output is None or image is None or weight is None or node.kwargs:
+        return False
+    if image.dim() != 4 or image.device.type != "cpu" or not image.is_floating_point():
+        return False
+    options: Any = node.args[3:9] if is_forward else node.args[4:10]
+    stride, _, _, transposed, _, groups = options
+    channels = output.shape[1]
+    if transposed or channels < _LEAST_CHANNELS or not weight.is_contiguous():
+        return False
+    # A first layer has few channels. It gains if its windows overlap, and not if it cuts patches.
+    if image.shape[1] < _LEAST_CHANNELS and stride[0] >= weight.shape[2]:
+        return False
+    return bool(output.numel() // channels > channels // groups)
+
+
+def _takes_either(op: Any) -> bool:
+    return isinstance(op, OpOverload) and (
+        op is CAST or torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _EITHER_LAYOUT
+    )
+
+
+class _Layouts:
+    """The values whose layout has changed so far. Each was contiguous before."""
+
+    def __init__(self, effects: Effects) -> None:
+        self.changed: set[fx.Node] = set()
+        self._effects = effects
+        self._images: dict[fx.Node, fx.Node] = {}
+        self._restored: dict[tuple[fx.Node, bool], fx.Node] = {}
+
+    def can_change(self, node: fx.Node) -> bool:
+        if phase(node) not in ("forward", "backward") or not has_values(node):
+            return False
+        is_tuple = isinstance(node.meta["val"], tuple | list)
+        if "memory_format" in node.kwargs or (
+            is_tuple and any(user.target is not operator.getitem for user in node.users)
+        ):
+            return False
+        results = [user for user in node.users if user.users] if is_tuple else [node]
+        return all(map(self._effects.is_free, [node, *results])) and all(
+            (value := static_value(each)) is not None and value.is_contiguous() for each in results
+        )
+
+    def convolve(self, node: fx.Node) -> None:
+        is_forward = node.target is aten.convolution.default
+        args: Any = list(node.args)
+        place = 0 if is_forward else 1
+        if args[place] not in self._images:  # the backward pass reads the forward's copy
+            self._images[args[place]] = self._converted(args[place], node)
+        args[place] = self._images[args[place]]
+        if not is_forward:
+            args[0] = self._converted(args[0], node)
+        node.args = tuple(args)
+        self._update(node)
+        for result in [] if is_forward else list(node.users):
+            if result.args[1] == 1:
+                for user in list(result.users):
+                    self._restore(result, user)
+
+    def follow(self, node: fx.Node) -> None:
+        """Has a reader of changed values take their layout, or gives it the one that it had."""
+        sources = [source for source in node.all_input_nodes if source in self.changed]
+        if not (_takes_either(node.target) and self.can_change(node)):
+            for source in sources:
+                self._restore(source, node)
+            return
+        # With mixed layouts, eager and compiled kernels could choose differently for the result.
+        shapes = {source.meta["val"].shape for source in sources}
+        for source in node.all_input_nodes:
+            if (value := static_value(source)) is not None and value.shape in shapes:
+                node.replace_input_with(source, self._converted(source, node))
+        self._update(node)
+
+    def _update(self, node: fx.Node) -> None:
+        evaluate(node, node)
+        results = [node]
+        if isinstance(node.meta["val"], tuple | list):
+            results = list(node.users)
+            for result in results:
+                result.meta["val"] = node.meta["val"][result.args[1]]
+        self.changed.update(r for r in results if r.users and not r.meta["val"].is_contiguous())
+
+    def _converted(self, source: fx.Node, user: fx.Node) -> fx.Node:
+        value = source.meta["val"]
+        if value.dim() != 4 or value.is_contiguous(memory_format=torch.channels_last):
+            return source
+        return emitter(user)(aten.clone.default, source, memory_format=torch.channels_last)
+
+    def _restore(self, source: fx.Node, user: fx.Node) -> None:
+        if source not in self.changed:
+            return
+        # The backward pass makes its own copy, or both layouts would be kept for it.
+        is_late = phase(source) == "forward" and phase(user) == "backward"
+        if (source, is_late) not in self._restored:
+            emit = emitter(source, user if is_late else source.next)
+            copy = self._restored[source, is_late] = dense(emit, source)
+            copy.meta["origin"] = (user if is_late else source).meta["origin"]
+        user.replace_input_with(source, self._restored[source, is_late])

@@ -10,6 +10,7 @@ import sympy
 import torch
 from torch import fx
 
+from spmd._torch.allocations import largest
 from spmd._torch.inductor import aliased_arguments, given_arguments, is_aten, mutates
 from spmd.ir import is_write
 from spmd.sizes import SizeNodes, expression
@@ -45,18 +46,15 @@ def draws(node: fx.Node) -> bool:
     return given_arguments(node).get("dropout_p") != 0  # attention always carries the tag
 
 
-def _hint(size: int | torch.SymInt) -> int:
-    return size if isinstance(size, int) else size.node.hint
-
-
-def _reshape_copies(node: fx.Node) -> bool:
-    """A guess from the example sizes. Being wrong costs time only."""
-    source = node.all_input_nodes[0].meta["val"]
-    sizes, strides = [*map(_hint, source.shape)], [*map(_hint, source.stride())]
+def reshape_copies(node: fx.Node) -> bool:
+    """Whether a reshape has to copy. With symbolic sizes it is a guess, from those as traced."""
+    source, value = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    old, strides, new = (
+        [1 if (n := largest(size)) is None else n for size in sizes]
+        for sizes in (source.shape, source.stride(), value.shape)
+    )
     try:
-        torch.empty_strided(sizes, strides, device="meta").view(
-            [*map(_hint, node.meta["val"].shape)]
-        )
+        torch.empty_strided(old, strides, device="meta").view(new)
     except RuntimeError:
         return True
     return False
@@ -139,7 +137,7 @@ class Nodes:
             )
             return Kind.CONSTANT if all(read_only) else Kind.COMPUTE
         if target is aten.reshape.default:
-            return Kind.COMPUTE if _reshape_copies(node) else Kind.VIEW
+            return Kind.COMPUTE if reshape_copies(node) else Kind.VIEW
         # `to` and `contiguous` are declared as views, and may copy.
         composite = target.overloadpacket in (aten.to, aten.contiguous)
         return Kind.VIEW if target.is_view and not composite else Kind.COMPUTE

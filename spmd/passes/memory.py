@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from spmd import collectives, ir
 from spmd._torch.allocations import largest
 from spmd._torch.nodes import CAST, OpOverload, is_view, mutates
+from spmd.backends.nodes import reshape_copies
 from spmd.backends.segments import UnitCall
 from spmd.passes.blocks import block
 from spmd.passes.coalesce import Coalesced
@@ -111,17 +112,7 @@ def copies(node: fx.Node) -> bool:
         return False
     if (source.dtype, source.device) != (value.dtype, value.device):
         return node.target is not aten.view.dtype
-    if node.target is not aten.reshape.default:
-        return False
-    old, strides, new = (
-        [1 if (n := largest(size)) is None else n for size in s]
-        for s in (source.shape, source.stride(), value.shape)
-    )
-    try:
-        torch.empty_strided(old, strides, device="meta").view(new)
-    except RuntimeError:
-        return True
-    return False
+    return node.target is aten.reshape.default and reshape_copies(node)
 
 
 def is_alias(node: fx.Node) -> bool:

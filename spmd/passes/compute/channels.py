@@ -26,6 +26,8 @@ _EITHER_LAYOUT = {
     *("leaky_relu", "leaky_relu_backward", "gelu", "gelu_backward", "silu", "silu_backward"),
     *("cat", "constant_pad_nd", "mean", "sum", "var_mean"),
 }
+# In this layout, ATen's kernels are faster than those that Inductor writes.
+_MAX_POOLS = aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices_backward.default
 
 
 def convolve_channels_last(gm: fx.GraphModule, context: Any) -> None:
@@ -124,6 +126,8 @@ class _Layouts:
             if (value := static_value(source)) is not None and value.shape in shapes:
                 node.replace_input_with(source, self._converted(source, node))
         self._update(node)
+        if node.target in _MAX_POOLS:
+            node.meta["eager"] = True
 
     def _update(self, node: fx.Node) -> None:
         evaluate(node, node)

@@ -18,10 +18,10 @@ aten = torch.ops.aten
 # Each costs less than a trip to memory, or is something that its own gradient computes anyway.
 _CHEAP = {
     *(aten.add, aten.sub, aten.mul, aten.div, aten.neg, aten.pow),
-    *(aten._to_copy, aten.silu, aten.gelu),
+    *(aten._to_copy, aten.silu, aten.gelu, aten.sigmoid),
 }
 _VIEWS = {aten.reshape, aten.t, aten.transpose, aten.permute, aten.alias, aten.detach}
-_DEPTH = 6  # the longest chain of ops to run again
+_DEPTH = 8  # the longest chain of ops to run again
 
 
 def _is_in(node: fx.Node, ops: set[Any]) -> bool:

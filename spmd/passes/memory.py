@@ -185,6 +185,8 @@ class _Allocations:
             elif "holds" in node.meta:  # gradients that arrive for a deferred update
                 self.of[node] = []
                 self.made_by[node] = [_Allocation(node.meta["holds"], "gradients", node, last=_END)]
+            elif "reuses" in node.meta:  # a call wrote it over one of its arguments
+                self.of[node] = self.of[source.all_input_nodes[node.meta["reuses"]]]
             elif "lives_in" in node.meta or "elsewhere" in node.meta or "runtime" in node.meta:
                 self.of[node] = []
             elif node.op.startswith("call") and "val" not in node.meta:

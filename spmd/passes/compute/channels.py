@@ -81,7 +81,6 @@ class _Layouts:
     def __init__(self, effects: Effects) -> None:
         self.changed: set[fx.Node] = set()
         self._effects = effects
-        self._images: dict[fx.Node, fx.Node] = {}
         self._restored: dict[tuple[fx.Node, bool], fx.Node] = {}
 
     def can_change(self, node: fx.Node) -> bool:
@@ -99,14 +98,9 @@ class _Layouts:
 
     def convolve(self, node: fx.Node) -> None:
         is_forward = node.target is aten.convolution.default
-        args: Any = list(node.args)
-        place = 0 if is_forward else 1
-        if args[place] not in self._images:  # the backward pass reads the forward's copy
-            self._images[args[place]] = self._converted(args[place], node)
-        args[place] = self._images[args[place]]
-        if not is_forward:
-            args[0] = self._converted(args[0], node)
-        node.args = tuple(args)
+        # Each pass makes its own copies, so that nothing more is kept for the backward one.
+        for place in range(1 if is_forward else 2):
+            node.update_arg(place, self._converted(node.args[place], node))
         self._update(node)
         for result in [] if is_forward else list(node.users):
             if result.args[1] == 1:
@@ -138,7 +132,7 @@ class _Layouts:
                 result.meta["val"] = node.meta["val"][result.args[1]]
         self.changed.update(r for r in results if r.users and not r.meta["val"].is_contiguous())
 
-    def _converted(self, source: fx.Node, user: fx.Node) -> fx.Node:
+    def _converted(self, source: Any, user: fx.Node) -> fx.Node:
         value = source.meta["val"]
         if value.dim() != 4 or value.is_contiguous(memory_format=torch.channels_last):
             return source
@@ -147,7 +141,7 @@ class _Layouts:
     def _restore(self, source: fx.Node, user: fx.Node) -> None:
         if source not in self.changed:
             return
-        # The backward pass makes its own copy, or both layouts would be kept for it.
+        # Shared with the backward pass, the copy would be kept beside the original.
         is_late = phase(source) == "forward" and phase(user) == "backward"
         if (source, is_late) not in self._restored:
             emit = emitter(source, user if is_late else source.next)

@@ -1,4 +1,4 @@
-"""Passes that make one rank's arithmetic cheaper, whatever the back end.
+"""Passes that make one rank's arithmetic cheaper.
 
 They choose by shapes and never by timings, so that every rank and every resumed run rounds alike.
 """

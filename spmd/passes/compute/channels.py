@@ -129,7 +129,7 @@ class _Layouts:
         if isinstance(node.meta["val"], tuple | list):
             results = list(node.users)
             for result in results:
-                result.meta["val"] = node.meta["val"][result.args[1]]
+                evaluate(result, node)
         self.changed.update(r for r in results if r.users and not r.meta["val"].is_contiguous())
 
     def _converted(self, source: Any, user: fx.Node) -> fx.Node:

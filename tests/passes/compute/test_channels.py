@@ -31,7 +31,7 @@ class Net(nn.Module):
 
 def build():
     torch.manual_seed(0)
-    return oracle.with_sgd(Net().double())
+    return oracle.with_sgd(Net().double(), lr=0.01)
 
 
 def batch(call, rank):
@@ -66,4 +66,14 @@ def test_channels_last_on_two_ranks(ranks, mode):
     def step(*args):
         train(*args)
 
-    ranks(2).run(lambda: oracle.check(step, build, batch, mode=oracle.MODES[mode](), calls=3) and 0)
+    def job():
+        oracle.check(step, build, batch, mode=oracle.MODES[mode](), calls=3)
+
+    ranks(2).run(job)
+
+
+def test_a_batch_size_that_keeps_changing_is_left_alone():
+    def growing(call, rank):
+        return oracle.randn(call, 2 + call, 3, 8, 7), oracle.randn(call, 2 + call, 3)
+
+    oracle.check(train, build, growing)

@@ -9,8 +9,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd import ir
-from spmd._torch.nodes import CAST
 from spmd.fx import get_output_node
 from spmd.passes.chains import Chain, Operand, is_elementwise
 from spmd.passes.context import Context
@@ -18,8 +16,6 @@ from spmd.passes.effects import Effects, drop_dead_nodes, move_write_backs_last
 from spmd.passes.kernel import Kernel, Update, sweep_arguments
 from spmd.passes.nodes import insert_call, static_value
 from spmd.passes.sharing import sharing_turns
-
-aten = torch.ops.aten
 
 _WORTH_A_KERNEL = 2**16  # elements, for a chain that is like no other
 
@@ -100,36 +96,13 @@ def _components(sinks: list[_Sink], inner: set[fx.Node]) -> list[list[_Sink]]:
     return list(components.values())
 
 
-def _is_python_number(node: fx.Node) -> bool:
-    while node.target is CAST:
-        node = node.all_input_nodes[0]
-    return "input" in node.meta and node.meta["input"].role is ir.Role.SCALAR
-
-
-def _multiply_by_reciprocals(graph: fx.Graph, chains: list[Chain]) -> None:
-    """Divides by Python numbers as torch does on a GPU. A CPU divides slower than it reads."""
-    first = chains[0]
-    if {value.dtype for value in first.examples} not in ({torch.float32}, {torch.float64}):
-        return
-    if any(op is CAST or "dtype" in kwargs for op, _, kwargs in first.steps):
-        return
-    for index, scalar in enumerate(ir.placeholders(graph)[len(first.vectors) :]):
-        if all(_is_python_number(chain.scalars[index]) for chain in chains):
-            for node in list(scalar.users):
-                if node.target is aten.div.Tensor and node.args[1] is scalar:
-                    with graph.inserting_before(node):
-                        factor = graph.call_function(aten.reciprocal.default, (scalar,))
-                    node.target, node.args = aten.mul.Tensor, (node.args[0], factor)
-
-
-def _kernel(chains: list[Chain]) -> Kernel:
+def _kernel(chain: Chain) -> Kernel:
     graph = fx.Graph()
-    vectors, results = chains[0].build(graph)
-    _multiply_by_reciprocals(graph, chains)
+    vectors, results = chain.build(graph)
     for destination, result in zip(vectors, results, strict=False):
-        graph.call_function(aten.copy_.default, (destination, result))
+        graph.call_function(torch.ops.aten.copy_.default, (destination, result))
     graph.output([])
-    return Kernel(graph, chains[0])
+    return Kernel(graph, chain)
 
 
 def flat_update(gm: fx.GraphModule, context: Context) -> None:
@@ -153,9 +126,10 @@ def flat_update(gm: fx.GraphModule, context: Context) -> None:
     turns = sharing_turns(graph)
     groups: dict[tuple[int, Kernel, Hashable], list[Chain]] = {}
     for members in alike.values():
-        if len(members) == 1 and members[0][1][0].value.meta["val"].numel() < _WORTH_A_KERNEL:
+        first, part = members[0]
+        if len(members) == 1 and part[0].value.meta["val"].numel() < _WORTH_A_KERNEL:
             continue
-        kernel = _kernel([chain for chain, _ in members])
+        kernel = _kernel(first)
         for chain, part in members:
             stored = [s.destination.node for s in part if isinstance(s.destination, Operand)]
             turn = min((turns[node] for node in stored if node in turns), default=0)

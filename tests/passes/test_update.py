@@ -5,7 +5,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from spmd import ir
 from tests.passes.graphs import aten, calls, check, ops, randn, trace
 
 SHAPES = [(16,), (4, 8), (3,), (0, 2), (1,), (300, 300)]
@@ -113,21 +112,3 @@ def test_random_updates_that_read_each_others_state_are_unchanged(steps, stored,
 
     state = [randn(4, 4) for _ in range(6)]
     check(trace(step, state), state, steps=2)
-
-
-@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_only_a_python_number_is_divided_by_its_reciprocal_and_only_at_full_precision(dtype):
-    def step(state, number, measured):
-        number = number.to(dtype)
-        for each in state:
-            each.copy_(each / number + each / measured)
-        return []
-
-    state = [randn(16).to(dtype) for _ in range(2)]
-    rest = randn(), randn().to(dtype)
-    gm = trace(step, state, *rest)
-    ir.placeholders(gm.graph)[2].meta["input"] = ir.Input(ir.Role.SCALAR, "scalar0")
-    (update,) = calls(check(gm, state, *rest), "update")
-    kernel = update.meta["runtime"].kernel.gm.graph
-    divisions = kernel.find_nodes(op="call_function", target=aten.div.Tensor)
-    assert len(divisions) == (1 if dtype is torch.float64 else 2)

@@ -21,8 +21,7 @@ from spmd._torch.words import WORD, Words, gather, place, word_at
 
 _PLAIN = (Tensor, nn.Parameter, DTensor)  # another subclass may override any getter
 _INLINE_DIMENSIONS = 5  # the sizes and strides of more lie outside the struct
-_CHUNK = 1024  # rows, whose words are all looked up again when one of them has changed
-_FEW = 100
+_CHUNK = 512  # rows, whose words are all looked up again when one of them has changed
 _OFFSETS = range(WORD, 32 * WORD, WORD)
 _TYPE = object.__basicsize__ - WORD
 _get_fields = operator.attrgetter("requires_grad", "grad", *TENSOR_HOOKS)
@@ -82,12 +81,6 @@ class _Offsets:
         impl, storage = probe._cdata, probe.untyped_storage()._cdata
         self._impl, self._storage = _holding(id(probe), impl), _holding(impl, storage)
         self._data = _holding(storage, whole.data_ptr())
-        apart = square.data  # the same but for its version counter
-        self._counter = next(
-            at
-            for at in _OFFSETS
-            if word_at(impl + at) == word_at(square._cdata + at) != word_at(apart._cdata + at)
-        )
         others = square[None], square[:3], square.t(), whole[1], square.view(torch.int32)
         layout = [_following(impl, probe, "data", other, square) for other in others]
         self._dimensions, self._sizes, self._strides, self._start, self._dtype = layout
@@ -105,13 +98,6 @@ class _Offsets:
         nulls = [at for at in range(WORD, self._flag, WORD) if not word_at(autograd + at)]
         probe.requires_grad_(False).add_(torch.zeros_like(probe, requires_grad=True))
         self._grad_fn = next(at for at in nulls if word_at(autograd + at))
-
-    def fetch_counters(self, tensors: Words) -> None:
-        """Brings the version counters into the cache, and the structs that lead to them."""
-        impls = gather(place(tensors + self._impl))
-        gather(place(impls))
-        counters = gather(place(impls + self._counter))
-        gather(place(counters[counters.nonzero()] + WORD))  # an inference tensor has none
 
     def levels(self, first_row: int, tensors: Words, owners: Words) -> list[_Level]:
         """The words for the layouts of `tensors` and the fields of `owners`, given by `id`."""
@@ -204,16 +190,3 @@ class Headers:
                 first = chunk * _CHUNK
                 self._chunks[chunk] = _FOUND.levels(first, *self._ids[:, first : first + _CHUNK])
         self._unsettled.clear()
-
-
-class Written:
-    """Tensors that kernels write through addresses, which autograd cannot see."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors = tensors
-        self._ids = np.array(list(map(id, tensors)), dtype=np.int64)
-
-    def increment_versions(self) -> None:
-        if _FOUND and len(self._tensors) > _FEW:  # an atomic increment waits out each cache miss
-            _FOUND.fetch_counters(self._ids)
-        torch._C._increment_version(self._tensors)

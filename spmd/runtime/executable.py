@@ -14,7 +14,6 @@ from torch import Tensor, fx
 
 from spmd import backends, ir
 from spmd._torch.calls import plainly
-from spmd._torch.headers import Written
 from spmd.passes.context import Context, Pass
 from spmd.passes.defer import split_tail
 from spmd.passes.effects import Effects
@@ -81,7 +80,7 @@ class Executable:
         self._run = functools.partial(self._function, *bound)
         self._passed: list[Any] = list(state[len(bound) :])
         self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
-        self._written_state = Written([bound[i] for i in self._written if i < len(bound)])
+        self._written_state = [bound[i] for i in self._written if i < len(bound)]
         self._written_passed = [i - len(bound) for i in self._written if i >= len(bound)]
 
     def bind(self, state: Sequence[Tensor]) -> None:
@@ -121,19 +120,12 @@ class Executable:
             for index in self._gradients:
                 self._fleeting.append((index, weakref.ref(passed[index])))
                 self._passed[index] = None
-        # Telling autograd of the writes is quickest now, just after the guard has been over the
-        # tensors. But a deferred update takes a new version for the caller's change.
-        if self.tail is None:
-            self._increment_versions(passed)
         outputs = plainly(self._run, *passed)
-        if self.tail is not None:
-            self._increment_versions(passed)
-        return list(outputs)
-
-    def _increment_versions(self, passed: list[Any]) -> None:
-        self._written_state.increment_versions()
+        # Kernels write through addresses, which autograd's check for stale values cannot see.
+        torch.autograd.graph.increment_version(self._written_state)
         if self._written_passed:
             torch.autograd.graph.increment_version([passed[i] for i in self._written_passed])
+        return list(outputs)
 
 
 def _role(node: fx.Node) -> ir.Role | None:

@@ -142,11 +142,3 @@ def test_a_step_count_that_is_changed_in_place_is_followed():
             opt.state[model[2].bias]["step"].fill_(40)
 
     oracle.check(build=oracle.with_adamw, between=between)
-
-
-def test_autograd_is_told_of_writes_to_many_tensors():
-    with torch.inference_mode():
-        without_counter = torch.ones(1)
-    tensors = [torch.ones(1) for _ in range(2 * headers._FEW)]
-    headers.Written([without_counter, *tensors]).increment_versions()
-    assert {tensor._version for tensor in tensors} == {1}

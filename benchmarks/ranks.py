@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+import time
 from collections.abc import Callable
 
 import torch
@@ -25,6 +26,7 @@ def _run_rank(rank: int, ranks: int, work: Work, args: argparse.Namespace, scrat
     dist.init_process_group("gloo", f"file://{scratch}/store", rank=rank, world_size=ranks)
     work(args, scratch)
     dist.destroy_process_group()
+    time.sleep(0.1)  # gloo's thread may still be freeing a tensor, which at exit would abort
 
 
 def say(text: str) -> None:

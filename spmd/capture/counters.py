@@ -9,6 +9,8 @@ import torch
 from spmd._torch.memory import copy_all, is_aliased, tensor_at
 from spmd.capture.reads import Read
 
+_NUMPY_DTYPES = (torch.float32, torch.float64, torch.int64)
+
 
 class Counters:
     """Laid end to end where possible, so that a call reads and writes them with one op each."""
@@ -16,15 +18,21 @@ class Counters:
     def __init__(self, reads: list[Read]) -> None:
         self.reads = reads
         self._flat: torch.Tensor | None = None
+        self._array: Any = None  # the same memory, if NumPy can take it, whose calls cost less
 
     def _tensors(self) -> list[torch.Tensor]:
         return [read.value for read in self.reads]
 
     def unpack(self) -> None:
         """To be called when any of the tensors was replaced or moved."""
-        self._flat = None
+        self._flat = self._array = None
 
     def pack(self) -> None:
+        self._lay_end_to_end()
+        if (flat := self._flat) is not None and flat.is_cpu and flat.dtype in _NUMPY_DTYPES:
+            self._array = flat.numpy()
+
+    def _lay_end_to_end(self) -> None:
         tensors = self._tensors()
         if self._flat is not None or len(tensors) == 1 or any(map(is_aliased, tensors)):
             return
@@ -41,12 +49,19 @@ class Counters:
                 tensor.data = flat.new_empty(0).set_(storage, 0, (), ())
 
     def read(self) -> list[Any]:
+        """Their numbers, or just one if all have the same bits."""
+        if self._array is not None:
+            data, size = self._array.tobytes(), self._array.itemsize
+            if data[size:] == data[:-size]:
+                return [self._array.item(0)]
         if self._flat is not None:
             return self._flat.tolist()
         return [tensor.item() for tensor in self._tensors()]
 
     def write(self, number: Any) -> None:
-        if self._flat is not None:
+        if self._array is not None:
+            self._array.fill(number)
+        elif self._flat is not None:
             self._flat.fill_(number)
         else:
             tensors = self._tensors()

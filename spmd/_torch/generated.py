@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
-import importlib.util
 import inspect
 import json
 import math
@@ -24,6 +23,7 @@ from typing import Any
 
 import torch
 
+from spmd._torch.building import load
 from spmd._torch.inductor import Kernel
 
 _LIBRARY_CALLS = "extern_kernels"
@@ -68,8 +68,8 @@ def describe(kernel: Kernel, root: Path) -> dict[str, Any] | None:
         file = Path(getattr(getattr(value, "__self__", None), "__file__", "/"))
         if value is _provided(name) and value is not None:
             provided.append(name)
-        elif file.is_relative_to(root) and file.suffix == ".so" and value.__name__ == "kernel":
-            libraries[name] = [str(file.relative_to(root)), _checksum(file)]
+        elif file.is_relative_to(root) and file.suffix == ".so":
+            libraries[name] = [str(file.relative_to(root)), value.__name__, _checksum(file)]
         else:
             return None
     return {"source": source, "provided": provided, "libraries": libraries}
@@ -79,20 +79,12 @@ def restore(description: dict[str, Any], root: Path) -> Kernel:
     """The kernel again. Raises if one of its libraries is gone or has changed."""
     names = {name: _provided(name) for name in description["provided"]}
     names[_LIBRARY_CALLS] = torch
-    for name, (file, checksum) in description["libraries"].items():
+    for name, (file, entry, checksum) in description["libraries"].items():
         if _checksum(root / file) != checksum:
             raise ValueError(f"{root / file} has changed")
-        names[name] = _load(root / file)
+        names[name] = load(root / file, entry)
     exec(compile(description["source"], "<a kernel from Inductor>", "exec"), names)
     return names["call"]
-
-
-def _load(file: Path) -> Any:
-    # This is how a kernel, which is not linked against torch's bindings, finds a tensor's data.
-    address = torch._C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
-    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
-    spec: Any = importlib.util.spec_from_file_location(f"{file.name.split('.')[0]}.kernel", file)
-    return importlib.util.module_from_spec(spec).kernel
 
 
 def circumstances() -> str | None:

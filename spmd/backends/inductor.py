@@ -15,8 +15,10 @@ from typing import Any
 
 import filelock
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx
 
+from spmd._torch.building import in_few_libraries
 from spmd._torch.inductor import Kernel, cache_folder, compile_graph, has_cpp_compiler
 from spmd._torch.ops import traced_size
 from spmd.backends.cache import KernelCache
@@ -139,6 +141,14 @@ def _in_turns(units: list[Unit]) -> Iterator[Unit]:
         yield unit
 
 
+def _own_cores() -> int:
+    """This rank's share of the machine. Without a launcher's word, all ranks may be on it."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    world = dist.get_world_size() if dist.is_initialized() else 1
+    local = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, (cores or 1) // max(1, int(local) if local.isdecimal() else world))
+
+
 def _compile(
     gm: fx.GraphModule, inputs: list[Any], label: str, checked: bool = True
 ) -> Kernel | None:
@@ -147,7 +157,8 @@ def _compile(
     for node in graph.nodes:
         node.meta = {}
     try:
-        kernel = compile_graph(fx.GraphModule(gm, graph), inputs, checked)
+        with in_few_libraries(_own_cores()):
+            kernel = compile_graph(fx.GraphModule(gm, graph), inputs, checked)
     except Exception as error:  # raising on one rank would strand the others
         reason = str(error).strip().partition("\n")[0]
         warnings.warn(

@@ -1,3 +1,4 @@
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -61,6 +62,22 @@ def sweeps(factor=2):
 @pytest.mark.parametrize("run", [updates, multiplies, sweeps])
 def test_a_kept_kernel_runs_without_inductor(run, entries, compiles):
     assert [compiles(run), compiles(run)] == [1, 0]
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+def test_kernels_are_built_in_one_library_for_each_core(cores, entries, compiles, monkeypatch):
+    def step(x, weight):
+        return [(((x + cores) @ weight).relu() @ weight) * x]
+
+    def run():
+        gm = trace(step, random(3, 4), random(4, 4))
+        assert_same(gm, resolve("inductor")(gm, []), random(3, 4), random(4, 4))
+
+    monkeypatch.setattr(inductor, "_own_cores", lambda: cores)
+    assert [compiles(run), compiles(run)] == [1, 0]
+    (file,) = entries.iterdir()
+    libraries = json.loads(file.read_text().partition("\n")[2])["libraries"].values()
+    assert (len(libraries), len({path for path, *_ in libraries})) == (3, cores)
 
 
 def test_another_constant_is_another_kernel(entries, compiles):

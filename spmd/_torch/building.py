@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import logging
 import os
 import re
 import threading
@@ -16,6 +17,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+
+logger = logging.getLogger("spmd")
 
 _DEFINITION = re.compile(r'(extern "C"\s+void\s+)kernel\(')
 _INCLUDE = re.compile(r"^\s*#(?:include|define PY_SSIZE_T_CLEAN)\b.*$", re.M)
@@ -51,18 +54,28 @@ def in_few_libraries(count: int) -> Iterator[None]:
     def wait(self: Any, scope: dict[str, Any]) -> None:
         waiting = {name: each for name, each in scope.items() if type(each) is _Source}
         sources = list(dict.fromkeys(waiting.values()))
-        if len(sources) <= count:
-            built = {each: start(self, list(each.types), each.code) for each in sources}
-        else:
-            groups = [sources[first::count] for first in range(count)]
-            built = {}
-            for group, result in [(group, _start_building(group)) for group in groups]:
-                built.update(zip(group, result(), strict=True))
-        scope.update({name: built[each] for name, each in waiting.items()})
+        built = _build_together(sources, count) if len(sources) > count else {}
+        for name, each in waiting.items():
+            scope[name] = built.get(each) or start(self, list(each.types), each.code)
         finish(self, scope)
 
     with mock.patch.multiple(AsyncCompile, cpp_pybinding=cpp_pybinding, wait=wait):
         yield
+
+
+def _build_together(sources: Sequence[_Source], count: int) -> dict[_Source, Any]:
+    """Each source's function. Nothing if that fails, as the kernels may still build apart."""
+    groups = [sources[first::count] for first in range(count)]
+    try:
+        results = list(map(_start_building, groups))
+        return {
+            source: function
+            for group, result in zip(groups, results, strict=True)
+            for source, function in zip(group, result(), strict=True)
+        }
+    except Exception:
+        logger.debug("a segment's kernels could not be built together", exc_info=True)
+        return {}
 
 
 def _start_building(sources: Sequence[_Source]) -> Callable[[], list[Any]]:

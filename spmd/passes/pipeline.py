@@ -19,6 +19,7 @@ from spmd.passes.coalesce import coalesce_collectives
 from spmd.passes.compute import COMPUTE_PASSES
 from spmd.passes.context import Context, Pass
 from spmd.passes.defer import mark_tail
+from spmd.passes.embeddings import add_rows_in_place
 from spmd.passes.gradients import bucket_gradients, order_gradients
 from spmd.passes.leases import plan_memory
 from spmd.passes.norms import merge_norms
@@ -46,6 +47,7 @@ def lowering_passes() -> list[Pass]:
         copy_offloaded,
         regather,
         bucket_gradients,
+        add_rows_in_place,
         delay_waits,
         prefetch,
         merge_norms,

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from spmd._torch.dtensor import local
 from spmd._torch.tracing import TENSOR_HOOKS
-from spmd._torch.words import WORD, Words, gather, place, word_at
+from spmd._torch.words import WORD, HoldsAddresses, Words, gather, place, word_at
 
 _PLAIN = (Tensor, nn.Parameter, DTensor)  # another subclass may override any getter
 _INLINE_DIMENSIONS = 5  # the sizes and strides of more lie outside the struct
@@ -135,7 +135,7 @@ def _gotten(piece: Tensor, owner: Tensor | None) -> tuple[tuple[Any, ...], tuple
     return layout, () if owner is None else _get_fields(owner)
 
 
-class Headers:
+class Headers(HoldsAddresses):
     """Watches the address, sizes, strides and dtype of the tensor in each row.
 
     With `fields` also whether it requires a gradient, and which gradient and hooks it has. The

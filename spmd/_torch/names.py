@@ -17,11 +17,12 @@ class _LazyNames:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_graph":
             raise AttributeError(name)
-        names = self._graph._graph_namespace = _Namespace()
-        for node in self._graph.nodes:
-            names._used_names.add(node.name)
-            names.associate_name_with_obj(node.name, node)
-        return getattr(names, name)
+        if self._graph._graph_namespace is self:  # a caller may still hold this stand-in later
+            names = self._graph._graph_namespace = _Namespace()
+            for node in self._graph.nodes:
+                names._used_names.add(node.name)
+                names.associate_name_with_obj(node.name, node)
+        return getattr(self._graph._graph_namespace, name)
 
 
 def forget_erased_nodes(graph: fx.Graph) -> None:

@@ -19,6 +19,16 @@ WORD = 8  # bytes
 _MEMORY = {"version": 3, "data": (WORD, True), "shape": (2**52 // WORD,), "typestr": "=i8"}
 
 
+class HoldsAddresses:
+    """A copy would go on reading the original's objects, even once they are freed."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError(
+            "What spmd has traced cannot be copied or pickled. Copy the model, and compile or "
+            "split the copy."
+        )
+
+
 def word_at(address: int) -> int:
     return ctypes.c_int64.from_address(address).value
 

@@ -10,7 +10,7 @@ import torch
 
 from spmd import sharded
 from spmd._torch.headers import Headers
-from spmd._torch.versions import Versions
+from spmd._torch.versions import watch_dicts
 from spmd.capture.reads import STALE, Alias, Attributes, Read, TensorRead, namespace
 
 _NOTHING = torch.empty(0, device="cpu")
@@ -37,7 +37,7 @@ class Guard:
         self._held = {r: r.value for r in reads if r.watch is not None and not r.volatile}
         self._polled = {r: _items(r) for r in self._held if r.watch == "poll"}
         self._dicts = [read for read in self._held if read.watch == "version"]
-        self._versions = Versions([_dict(read, read.value) for read in self._dicts])
+        self._versions = watch_dicts([_dict(read, read.value) for read in self._dicts])
         self._tensors = [read for read in self._held if isinstance(read, TensorRead)]
         self._headers = Headers(len(self._tensors))
         self._addresses = [0] * len(self._tensors)

@@ -1,9 +1,11 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
 import spmd
-from spmd._torch import headers
+from spmd._torch import headers, versions
 from tests import oracle
 
 
@@ -142,3 +144,41 @@ def test_a_step_count_that_is_changed_in_place_is_followed():
             opt.state[model[2].bias]["step"].fill_(40)
 
     oracle.check(build=oracle.with_adamw, between=between)
+
+
+@pytest.mark.parametrize("has_tags", [True, False])
+def test_each_change_to_a_dict_is_seen_in_its_row_alone(has_tags, monkeypatch):
+    if not has_tags:
+        monkeypatch.setattr(versions, "_TAG", None)
+    settings = type("Settings", (), {})()
+    settings.scale = 1.0
+    dicts = [vars(settings), {}, {"a": 1}]
+    watched = versions.watch_dicts(dicts)
+    for row, change in [
+        (0, lambda: setattr(settings, "scale", 1)),  # equal, but not the same
+        (0, lambda: delattr(settings, "scale")),
+        (1, lambda: dicts[1].update(a=None)),
+        (2, lambda: dicts[2].update(b=dicts[2].pop("a"))),
+    ]:
+        assert watched.changed() == []
+        change()
+        assert watched.changed() == [row]
+        watched.put(row, dicts[row])
+
+
+def test_a_step_follows_attributes_where_dicts_have_no_true_tags(monkeypatch):
+    monkeypatch.setattr(versions, "_TAG", None)
+
+    def build():
+        return oracle.with_adamw(nn.Sequential(oracle.mlp(), nn.LeakyReLU(0.5)))
+
+    def between(call, model, opt):
+        model[1].negative_slope /= 2
+
+    ours = oracle.check(build=build, between=between)
+    assert ours[0][1].negative_slope == 0.5 / 2**5
+
+
+def test_what_reads_addresses_refuses_to_be_copied():
+    with pytest.raises(TypeError, match="cannot be copied"):
+        copy.deepcopy(headers.Headers(1))

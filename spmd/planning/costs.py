@@ -141,9 +141,8 @@ class Costs:
         if not isinstance(op, OpOverload) or op.namespace in ("spmd", "_c10d_functional"):
             return 0.0
         if node in inlined:  # it moves nothing, and still does its arithmetic
-            return (
-                max(seconds - self._modelled(node), 0.0) if (seconds := self._timed(node)) else 0.0
-            )
+            seconds = self._timed(node)
+            return seconds and max(seconds - self._modelled(node), 0.0)
         if is_alias(node) and op is not aten.copy_.default:
             return self.hardware.op_latency if self.hardware.is_here and not self.fused else 0.0
         return self._timed(node) or self._modelled(node)

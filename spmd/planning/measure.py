@@ -1,4 +1,4 @@
-"""Measures the machine at hand, in under a second."""
+"""Measures the machine at hand, or the running job."""
 
 from __future__ import annotations
 

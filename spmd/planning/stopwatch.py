@@ -31,9 +31,7 @@ class Trial(NamedTuple):
 
 
 class Stopwatch(Meter):
-    """An op that is repeated at once finds its code and its inputs in the CPU's cache, and is a
-    fifth faster than in a step. So the ops of a graph take turns.
-    """
+    """A graph's ops take turns: one that is repeated at once finds its inputs in the cache."""
 
     def __init__(self) -> None:
         super().__init__()

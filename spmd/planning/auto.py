@@ -21,7 +21,7 @@ from spmd.planning.measure import this_job, this_machine
 from spmd.planning.planner import Planner
 from spmd.planning.pooled import Pooled, in_proportion
 from spmd.planning.rehearsal import Rehearsal, costs_for, undisturbed
-from spmd.planning.search import Search
+from spmd.planning.search import Checked, Search
 from spmd.ranks import channel, ensure_process_group
 from spmd.runtime.batches import Batches, describe
 from spmd.runtime.step import Step
@@ -30,6 +30,8 @@ from spmd.runtime.tuning import format_bytes, parse_budget
 log = logging.getLogger("spmd")
 
 _COMPILED = 3  # of the leading estimates, to choose between
+# Pooling restricts later batches, which is not worth a gain that may be the measurements' noise.
+_MARGIN = 1.05
 
 
 class AutoParallel(ParallelMode):
@@ -140,14 +142,15 @@ def _total(rehearsal: Rehearsal) -> dict[str, float]:
     return {"search": sum(rehearsal.build.seconds.values())}
 
 
-def _pooling(rehearsal: Rehearsal, layout: Layout) -> float:
-    """The seconds that a call spends on joining the rows of a group."""
+def _price(rehearsal: Rehearsal, checked: Checked) -> float:
+    """A layout's seconds, with those that a call spends on joining the rows of a group."""
+    layout = checked.estimate.layout
     if layout.group == 1:
-        return 0.0
+        return checked.seconds
     costs, group = rehearsal.costs, Group("pool", layout.group, 1)
     sizes = (batch.tensor.nbytes * group.size for batch in rehearsal.batches)
     gathers = sum(costs.collective("all_gather", nbytes, group) for nbytes in sizes)
-    return 2 * costs.meeting(layout.data * layout.group) + gathers
+    return _MARGIN * (checked.seconds + 2 * costs.meeting(layout.data * layout.group) + gathers)
 
 
 def _best(rehearsal: Rehearsal, ranks: int, rows: int, limit: int, grouped: bool) -> list[Any]:
@@ -157,7 +160,7 @@ def _best(rehearsal: Rehearsal, ranks: int, rows: int, limit: int, grouped: bool
         raise search.nothing_fits()
     for each in checked:
         log.info("%s is predicted to take %.3g s", each.estimate.layout.code(), each.seconds)
-    best = min(checked, key=lambda each: each.seconds + _pooling(rehearsal, each.estimate.layout))
+    best = min(checked, key=lambda each: _price(rehearsal, each))
     words = (
         f"predicted {best.seconds:.3g} s and {format_bytes(best.sketch.peak_bytes)} for a step, "
         f"the best of {len(search.fitting)} layouts that fit in {format_bytes(limit)}"

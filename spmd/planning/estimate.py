@@ -105,7 +105,10 @@ class Estimator:
         if layout.shards == 1 or not sizes:
             return 0
         usual = max(int(statistics.median(sizes)), min(_BUCKET, sum(sizes) // 16))
-        held = max(sum(sorted(sizes)[-2:]), usual * (4 if layout.style == "fully_shard" else 2))
+        inner, span = self._costs.hardware.network[0], layout.shards * layout.group
+        is_near = inner.sums is not None and span <= (inner.ranks or span)  # nothing starts early
+        count = 4 if layout.style == "fully_shard" and not is_near else 2
+        held = max(sum(sorted(sizes)[-2:]), usual * count)
         return held * (1 if self._costs.hardware.backend == "gloo" else 2)  # others pack it all
 
     def _spread(self, layout: Layout, scale: float) -> Track:

@@ -222,7 +222,9 @@ def _terms_of(node: fx.Node) -> list[tuple[Any, list[Tensor]]]:
     call = node.meta.get("runtime")
     if call is None or isinstance(call, Sweep | Loop) or hasattr(call, "__self__"):
         return []
-    return [(args, _values(args if isinstance(args, Sequence) else [args])) for args in node.args]
+    reused = {user.meta.get("reuses") for user in node.users}  # only a few rows of it are touched
+    given = [args for index, args in enumerate(node.args) if index not in reused]
+    return [(args, _values(args if isinstance(args, Sequence) else [args])) for args in given]
 
 
 def _is_product(args: Any, values: list[Tensor]) -> bool:

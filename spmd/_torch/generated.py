@@ -94,6 +94,8 @@ def circumstances() -> str | None:
 
     if sys.platform != "linux" or config.force_disable_caches or not config.fx_graph_cache:
         return None
+    if _has_foreign_decomposition():
+        return None
     settings = {k: v for k, v in config.get_config_copy().items() if k not in _NO_EFFECT}
     compilers = config.cpp.cxx if isinstance(config.cpp.cxx, list | tuple) else [config.cpp.cxx]
     facts = [
@@ -115,6 +117,13 @@ def circumstances() -> str | None:
         return json.dumps(facts, sort_keys=True, default=_as_data)
     except TypeError:  # such as a custom pass, whose effect no key can tell
         return None
+
+
+def _has_foreign_decomposition() -> bool:
+    """Nobody can have added one before Inductor's table is imported, which takes long."""
+    table = getattr(sys.modules.get("torch._inductor.decomposition"), "decompositions", {})
+    homes = (getattr(getattr(fn, "func", fn), "__module__", None) for fn in table.values())
+    return any(str(home).partition(".")[0] != "torch" for home in homes)
 
 
 def _as_data(value: Any) -> Any:

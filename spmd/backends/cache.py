@@ -24,10 +24,12 @@ class KernelCache:
 
     def __init__(self) -> None:
         self._circumstances = None
-        with contextlib.suppress(OSError):
+        try:
             self._folder = Path(cache_folder("kernels"))
             self._root = self._folder.parents[1]
             self._circumstances = generated.circumstances()
+        except Exception as error:
+            logger.debug("kernels are not kept: %s", error)
 
     def _file(self, key: str) -> Path:
         return self._folder / hashlib.sha256(f"{self._circumstances}\n{key}".encode()).hexdigest()

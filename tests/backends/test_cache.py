@@ -1,11 +1,13 @@
 import json
 import shutil
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 from torch._inductor import config
+from torch._inductor.decomposition import decompositions
 
 from spmd.backends import cache, inductor, resolve
 from tests.backends.test_inductor import assert_same, random, stack, trace, update
@@ -96,12 +98,14 @@ def test_no_entry_serves_other_settings_or_another_installation(entries, monkeyp
     for change in (
         {"cpp.simdlen": 1},
         {"post_grad_custom_post_pass": lambda graph: None},
+        {"post_grad_custom_post_pass": threading.Lock()},  # which cannot even be copied
         {"fx_graph_cache": False},
     ):
         with config.patch(change):
             assert not is_found(), change
     for change in (
         lambda patch: patch.setenv("ATEN_CPU_CAPABILITY", "default"),
+        lambda patch: patch.setitem(decompositions, torch.ops.aten.sin.default, lambda x: x),
         lambda patch: patch.setattr(torch, "get_num_threads", lambda: 64),
         lambda patch: patch.setattr(cache.generated, "_installation", lambda: "another torch"),
     ):

@@ -71,7 +71,7 @@ class Repeats:
                 recorder.write(args[0], value)
                 torch.autograd.graph.increment_version(args[0])
                 return args[0]
-        last = next(reversed(self._builder.graph.nodes), None)
+        last = next(iter(reversed(self._builder.graph.nodes)), None)
         result = run()
         if key is not None and last is not None:
             with recorder.editing():

@@ -87,7 +87,7 @@ def verify(gm: fx.GraphModule, expected: tuple[int, int], thorough: bool = True)
         gm.graph.lint()
     if (found := interface(gm.graph)) != expected:
         raise RuntimeError(f"the graph has {found} inputs and outputs, and had {expected}")
-    if next(reversed(gm.graph.nodes)).op != "output":
+    if next(iter(reversed(gm.graph.nodes))).op != "output":
         raise RuntimeError("there are nodes after the output")
 
 

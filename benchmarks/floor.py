@@ -14,11 +14,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import spmd
 from benchmarks.workloads import Batch, Workload, train_step
+from spmd import backends
 from spmd.passes.costs import collective_call
 
 aten = torch.ops.aten
 
-_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.addbmm, aten.bmm, aten.baddbmm}
 _OTHERS = ("convolution", "scaled_dot_product")
 
 
@@ -90,7 +91,9 @@ def floor(workload: Workload) -> Floor:
 def own_floor(workload: Workload) -> Floor:
     """The calls that are left after spmd's passes, and spmd's own all-reduce."""
     model = workload.model()
-    step = spmd.compile(parallel_mode=spmd.DataParallel(), backend="eager")(train_step)
+    backend: Any = functools.partial(backends.eager)
+    backend.inner = backends.Inductor()  # op by op, but the passes choose as they do for Inductor
+    step = spmd.compile(parallel_mode=spmd.DataParallel(), backend=backend)(train_step)
     arguments = model, torch.optim.SGD(model.parameters(), 1e-4), workload.batch(0)
     step(*arguments)
     with _Recorder() as recorder:

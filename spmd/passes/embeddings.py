@@ -10,7 +10,7 @@ from torch import Tensor, fx
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects
 from spmd.passes.nodes import erase, insert_call, nbytes, only_user, static_value
-from spmd.passes.terms import WRITERS
+from spmd.passes.terms import WRITERS, has_writer
 
 aten = torch.ops.aten
 
@@ -24,8 +24,7 @@ def add_rows_in_place(gm: fx.GraphModule, context: Context) -> None:
     found = [
         node
         for node in graph.find_nodes(op="call_function", target=_LOOKUP_GRADIENT)
-        if static_value(node) is not None and nbytes(node) >= _LEAST_BYTES
-        if node.args[4:] == (False,)  # not scaled by frequency
+        if has_writer(node) and nbytes(node) >= _LEAST_BYTES
     ]
     if not found:
         return

@@ -88,15 +88,20 @@ def split_terms(gradient: fx.Node, effects: Effects) -> list[Term]:
             if inner and (direct or len(inner) == 1):
                 todo += inner
                 continue
-            if direct and _has_writer(node):
+            if direct and has_writer(node):
                 write, args = WRITERS[node.target], node.args  # type: ignore[assignment]
         terms.append(Term(node, tuple(view.shape), view.stride(), write, args))
     return terms
 
 
-def _has_writer(node: fx.Node) -> bool:
-    if node.target is aten.embedding_dense_backward.default and node.args[4:] != (False,):
-        return False
+def has_writer(node: fx.Node) -> bool:
+    if node.target is aten.embedding_dense_backward.default:
+        # A GPU would add the rows in any order, and a narrower type would round small ones away.
+        value = static_value(node)
+        if value is None or value.device.type != "cpu" or value.dtype.itemsize < 4:
+            return False
+        if node.args[4:] != (False,):  # scaled by frequency
+            return False
     return node.target in WRITERS and not node.kwargs
 
 

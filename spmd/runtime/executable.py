@@ -43,7 +43,7 @@ class Executable:
         self._written = _written_inputs(gm.graph)
         if passes is None:
             passes, dump = default_passes(), backends.dumper(backend, gm)
-            setting = replace(context.setting, fused=backends.fuses(backend))
+            setting = replace(context.setting, fused=backends.fuses(backend), once=once)
             context = replace(context, setting=setting, dump=dump)
         self.gm = gm = run_passes(copy_module(gm), passes, context)
         self.context = context

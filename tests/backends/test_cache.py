@@ -104,7 +104,7 @@ def test_no_entry_serves_other_settings_or_another_installation(entries, monkeyp
         with config.patch(change):
             assert not is_found(), change
     for change in (
-        lambda patch: patch.setenv("ATEN_CPU_CAPABILITY", "default"),
+        lambda patch: patch.setenv("ATEN_ANY_SETTING", "1"),
         lambda patch: patch.setitem(decompositions, torch.ops.aten.sin.default, lambda x: x),
         lambda patch: patch.setattr(torch, "get_num_threads", lambda: 64),
         lambda patch: patch.setattr(cache.generated, "_installation", lambda: "another torch"),

@@ -3,7 +3,6 @@
 import gc
 import itertools
 import re
-import time
 from unittest import mock
 
 import pytest
@@ -24,11 +23,10 @@ ROWS = 1024
 
 
 def broadcast(tensor, *args, real=dist.broadcast, **options):
-    """Outlasts gloo's thread, as the recording would miss a tensor that is freed there."""
-    users = tensor._use_count()
-    real(tensor, *args, **{**options, "async_op": True}).wait()
-    while tensor._use_count() > users:
-        time.sleep(0.001)
+    """Gives gloo a copy that is not recorded, as a tensor freed on its thread would be missed."""
+    copy = torch.frombuffer(bytearray(tensor.nbytes + 16), dtype=tensor.dtype)[: tensor.numel()]
+    real(copy.view(tensor.shape).copy_(tensor), *args, **options)
+    tensor.copy_(copy.view(tensor.shape))
 
 
 @mock.patch.object(dist, "broadcast", broadcast)

@@ -41,6 +41,9 @@ def convolve_channels_last(gm: fx.GraphModule, context: Any) -> None:
     found = (node for op in kinds for node in graph.find_nodes(op="call_function", target=op))
     if not (chosen := set(filter(_gains, found))):
         return
+    is_compiled = context.setting.fused and not context.setting.once
+    if not is_compiled and any(map(_would_sum_narrowly, graph.nodes)):
+        return
     layouts = _Layouts(Effects(graph))
     for node in list(graph.nodes):
         if node in chosen and layouts.can_change(node):
@@ -67,6 +70,18 @@ def _gains(node: fx.Node) -> bool:
     if image.shape[1] < _LEAST_CHANNELS and stride[0] >= weight.shape[2]:
         return False
     return bool(output.numel() // channels > channels // groups)
+
+
+def _is_channels_last(value: torch.Tensor) -> bool:
+    return value.dim() == 4 and value.is_contiguous(memory_format=torch.channels_last)
+
+
+def _would_sum_narrowly(node: fx.Node) -> bool:
+    """In this layout ATen's batch norm sums in the tensor's own type, and otherwise in float64."""
+    if not isinstance(node.target, OpOverload) or "batch_norm" not in node.target.name():
+        return False
+    value = static_value(node.args[0])
+    return value is None or value.dtype is not torch.float64
 
 
 def _takes_either(op: Any) -> bool:
@@ -130,11 +145,20 @@ class _Layouts:
             results = list(node.users)
             for result in results:
                 evaluate(result, node)
-        self.changed.update(r for r in results if r.users and not r.meta["val"].is_contiguous())
+        for result in (each for each in results if each.users):
+            value = result.meta["val"]
+            # With one pixel it passes for contiguous, but ops would still take its layout on.
+            is_both = value.is_contiguous() and _is_channels_last(value)
+            if is_both or not value.is_contiguous():
+                self.changed.add(result)
+            if is_both:
+                for user in list(result.users):
+                    self._restore(result, user)
+                self.changed.remove(result)
 
     def _converted(self, source: Any, user: fx.Node) -> fx.Node:
         value = source.meta["val"]
-        if value.dim() != 4 or value.is_contiguous(memory_format=torch.channels_last):
+        if value.dim() != 4 or _is_channels_last(value):
             return source
         return emitter(user)(aten.clone.default, source, memory_format=torch.channels_last)
 

@@ -40,7 +40,9 @@ def gelu_by_sigmoid(gm: fx.GraphModule, context: Any) -> None:
         if node.kwargs.get("approximate") == "tanh":
             emit, (gradient, x) = emitter(node), node.args
             gate = _gate(emit, x)
-            through = emit(aten.sigmoid_backward.default, _cubic(emit, x, 3 * _CUBIC), gate)
+            # The cube comes last, or it could overflow where the gate's slope is zero.
+            slope = emit(aten.sigmoid_backward.default, _quadratic(emit, x, 3 * _CUBIC), gate)
+            through = emit(aten.mul.Tensor, x, slope)
             replace(node, emit(aten.mul.Tensor, gradient, emit(aten.add.Tensor, gate, through)))
 
 
@@ -74,11 +76,11 @@ def _rewrite_tanh(node: fx.Node) -> None:
             replace(user, emit(aten.mul.Tensor, slope, 4))
 
 
-def _cubic(emit: Emit, x: Any, factor: float) -> fx.Node:
-    """`_SCALE * (x + factor * x**3)`"""
+def _quadratic(emit: Emit, x: Any, factor: float) -> fx.Node:
+    """`_SCALE * (1 + factor * x**2)`"""
     square = emit(aten.mul.Tensor, emit(aten.mul.Tensor, x, x), _SCALE * factor)
-    return emit(aten.mul.Tensor, x, emit(aten.add.Tensor, square, _SCALE))
+    return emit(aten.add.Tensor, square, _SCALE)
 
 
 def _gate(emit: Emit, x: Any) -> fx.Node:
-    return emit(aten.sigmoid.default, _cubic(emit, x, _CUBIC))
+    return emit(aten.sigmoid.default, emit(aten.mul.Tensor, x, _quadratic(emit, x, _CUBIC)))

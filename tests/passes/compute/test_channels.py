@@ -77,3 +77,33 @@ def test_a_batch_size_that_keeps_changing_is_left_alone():
         return oracle.randn(call, 2 + call, 3, 8, 7), oracle.randn(call, 2 + call, 3)
 
     oracle.check(train, build, growing)
+
+
+def test_the_layout_does_not_escape_through_a_single_pixel():
+    def bottleneck():
+        torch.manual_seed(0)
+        layers = nn.Conv2d(16, 16, 3, padding=1), nn.AvgPool2d(8), nn.ConvTranspose2d(16, 16, 4)
+        return oracle.with_sgd(nn.Sequential(*layers, nn.GroupNorm(4, 16)).double())
+
+    def images(call, rank):
+        return oracle.randn(call, 2, 16, 8, 8), oracle.randn(call + 9, 2, 16, 4, 4)
+
+    oracle.check(oracle.train, bottleneck, images, calls=3)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])  # whose first step is not compiled
+def test_batch_norm_sums_as_widely_as_in_the_plain_step(backend):
+    def normed():
+        torch.manual_seed(0)
+        return oracle.with_sgd(nn.Sequential(nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16, momentum=1)))
+
+    def step(model, opt, x):
+        (model(x) * 0).sum().backward()
+        opt.step()
+
+    x, (ours, theirs) = torch.full((64, 3, 66, 66), 0.7), (normed(), normed())
+    spmd.compile(backend=backend)(step)(*ours, x)
+    step(*theirs, x)
+    torch.testing.assert_close(
+        ours[0][1].running_mean, theirs[0][1].running_mean, rtol=0, atol=1e-6
+    )

@@ -132,6 +132,8 @@ def gelu_by_hand(x):
 @pytest.mark.parametrize("gelu", [gelu_by_hand, torch.nn.GELU("tanh")])
 def test_gelu_needs_no_tanh(gelu):
     x = torch.cat([torch.linspace(-9, 9, 37), torch.tensor([-1e4, 1e4])]).double()
+    if gelu is not gelu_by_hand:
+        x[:2] = x.new_tensor([-1e120, 1e120])  # whose cubes overflow
     found = ops(
         rewritten(gelu_by_sigmoid, lambda x, y: gelu(x) * y, x.requires_grad_(), random(39))
     )

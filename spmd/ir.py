@@ -112,6 +112,11 @@ def inputs(graph: fx.Graph) -> dict[fx.Node, Input]:
     return {node: node.meta["input"] for node in placeholders(graph)}
 
 
+def role_of(node: fx.Node) -> Role | None:
+    """None unless the node is an input."""
+    return node.meta["input"].role if "input" in node.meta else None
+
+
 def is_write(node: fx.Node) -> bool:
     """Whether the node stores a new value in an input."""
     return node.target is torch.ops.aten.copy_.default

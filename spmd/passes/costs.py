@@ -17,9 +17,11 @@ from spmd import collectives
 from spmd._torch.distributed import resolve_group
 from spmd.passes.coalesce import Coalesced
 from spmd.passes.effects import is_collective
-from spmd.passes.exchanges import AllGather, AllReduce, Exchange, ReduceScatter, Split
+from spmd.passes.exchanges import Exchange, Split
+from spmd.passes.gathers import AllGather
 from spmd.passes.leases import Lease, allocate
 from spmd.passes.memory import output_bytes, tensors_in
+from spmd.passes.reductions import AllReduce, ReduceScatter
 from spmd.ranks.neighbours import Neighbours
 
 _SIZES = (2**12, 2**16, 2**19, 2**22)  # beyond these, time grows in proportion

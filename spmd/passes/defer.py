@@ -16,7 +16,8 @@ from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects
-from spmd.passes.exchanges import Exchange, ShareRows
+from spmd.passes.exchanges import Exchange
+from spmd.passes.gathers import ShareRows
 from spmd.passes.memory import output_bytes, predict_memory
 from spmd.passes.nodes import erase, insert_call
 
@@ -76,16 +77,12 @@ def _exchange(node: fx.Node) -> Exchange | None:
     return owner if isinstance(owner, Exchange) else None
 
 
-def _role(node: fx.Node) -> ir.Role | None:
-    return node.meta["input"].role if "input" in node.meta else None
-
-
 def _can_wait(node: fx.Node, effects: Effects) -> bool:
     """Whether the node reads nothing that the caller may change, and writes only trained state."""
     inputs = {
         r for arg in node.all_input_nodes for r in effects.roots(arg) if r.op == "placeholder"
     }
-    if any(_role(each) not in (*_TRAINED, ir.Role.SCALAR) for each in inputs):
+    if any(ir.role_of(each) not in (*_TRAINED, ir.Role.SCALAR) for each in inputs):
         return False
     return "runtime" in node.meta or node in effects.write_backs or effects.is_free(node)
 
@@ -95,7 +92,7 @@ def _find_tail(graph: fx.Graph, effects: Effects) -> list[fx.Node]:
     output = get_output_node(graph)
     starts = [n for n in graph.nodes if "exchange" in n.meta and n.target.startswith("bucket")]
     roots = (root for value in output.all_input_nodes for root in effects.roots(value))
-    if not starts or any(_role(root) in _TRAINED for root in roots):
+    if not starts or any(ir.role_of(root) in _TRAINED for root in roots):
         return []
     needed, tail, early = set(output.all_input_nodes), [], []
     node = output.prev
@@ -106,7 +103,9 @@ def _find_tail(graph: fx.Graph, effects: Effects) -> list[fx.Node]:
             writes = ir.is_write(node) or str(node.target).startswith("write_back")
             targets = effects.roots(node.all_input_nodes[0]) if writes else ()
             is_loose = effects.is_free(node) or str(node.target).startswith("coalesced")
-            if not is_loose and not (writes and all(_role(t) not in _TRAINED for t in targets)):
+            if not is_loose and not (
+                writes and all(ir.role_of(t) not in _TRAINED for t in targets)
+            ):
                 break  # all before it runs now
             needed.update(node.all_input_nodes)
             early.append(node)

@@ -19,9 +19,7 @@ from torch import Tensor
 
 from spmd._torch.distributed import resolve_group
 from spmd._torch.fake_groups import planned_sharing
-from spmd._torch.memory import add_all, copy_all, tensor_at
 from spmd.collectives import nearby_ranks
-from spmd.passes.copies import Copies
 from spmd.passes.leases import Lease, aligned, carve
 from spmd.ranks import channel
 from spmd.ranks.nearby import Window
@@ -31,10 +29,6 @@ PIECE_BYTES = 2 * 2**20  # terms of a sum arrive in pieces, and are added while 
 PIECES_IN_FLIGHT = 4
 SHARED_PIECE_BYTES = 2**18  # a sum is written to the peers while it and its terms are in cache
 _FIRST_TAG = 1 << 20  # clear of the tags that users' own sends are likely to have
-
-# Newer versions of torch have renamed these.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def prefers_sends(group: str, device: torch.device) -> bool:
@@ -49,7 +43,7 @@ def shares_memory(group: str, device: torch.device) -> bool:
     return bool(nearby_ranks(group))
 
 
-def _wait(works: Iterable[dist.Work]) -> None:
+def wait_all(works: Iterable[dist.Work]) -> None:
     for work in works:
         work.wait()
 
@@ -164,7 +158,7 @@ class Exchange:
         yield
         while flying:
             works, total, room = flying.popleft()
-            _wait(works)
+            wait_all(works)
             total.add_(room[: len(total)])
             post(room)
 
@@ -175,87 +169,7 @@ class Exchange:
             work.wait()
 
 
-class AllReduce(Exchange):
-    """Sums `slots` over the group, in place.
-
-    Unless `lease_scratch`, room for the peers' terms is allocated when the exchange starts.
-    """
-
-    def __init__(
-        self,
-        splits: Sequence[Split],
-        like: Tensor,
-        group: str,
-        message_bytes: int,
-        lease_scratch: bool = True,
-    ) -> None:
-        super().__init__(splits, like, group, message_bytes)
-        total = self._offsets(split.numel for split in splits)[-1]
-        self._part = aligned(-(-total // self.size), self.dtype)
-        self.by_sends &= self._part >= max(self._message, 1)
-        self.terms = self.results = self._lease(total)
-        scratch = self._scratch_for([self._part], len(self.peers) if self.by_sends else 0)
-        self._room = scratch.numel
-        self.scratch = scratch if lease_scratch else self._lease(0)
-        self.unleased_bytes = scratch.nbytes - self.scratch.nbytes
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.slots = self._carve_wholes(self.terms.memory)
-        self._parts = [self._part_of(self.terms.memory, rank) for rank in range(self.size)]
-        self._part_pieces = [self._pieces([part]) for part in self._parts if self.by_sends]
-
-    def _part_of(self, flat: Tensor, rank: int) -> Tensor:
-        return flat[rank * self._part : (rank + 1) * self._part]
-
-    def _aim(self, theirs: list[Tensor]) -> None:
-        parts = [self._part_of(flat, self.rank) for flat in (self.terms.memory, *theirs)]
-        self._sums = list(zip(*(self._pieces([part]) for part in parts), strict=True))
-
-    def start(self) -> None:
-        self._stages = self._run()
-        self.advance()
-
-    def _run(self) -> Iterator[None]:
-        works = []
-        if self.by_memory:
-            self._lend(self.terms)
-            yield
-            self._window.look(self._aim)
-            for total, *terms in self._sums:
-                for term in terms:
-                    total.add_(term)
-                for term in terms:
-                    term.copy_(total)
-            self._window.leave()
-        elif self.by_sends:
-            room = self.scratch.memory
-            room = room if len(room) else room.new_empty(self._room)
-            adding = self._add_from(self.peers, self._part_pieces[self.rank], room)
-            next(adding)
-            works = [w for peer in self.peers for w in self._send(self._part_pieces[peer], peer)]
-            yield
-            next(adding, None)
-            _wait(works)
-            works = [w for peer in self.peers for w in self._receive([self._parts[peer]], peer, 1)]
-            works += [
-                w for peer in self.peers for w in self._send([self._parts[self.rank]], peer, 1)
-            ]
-        else:
-            works = [resolve_group(self.group).allreduce([self.terms.memory])]
-            yield
-        yield
-        _wait(works)
-        if self.by_memory:
-            self._window.close()
-        yield from self._sum_over(self.then, self.terms.memory)
-
-    def finish(self) -> list[Tensor]:
-        self._complete()
-        return self.slots
-
-
-class _ByRows(Exchange):
+class ByRows(Exchange):
     """An exchange of row shards. Sends pack small tensors by rank, and collectives all."""
 
     def __init__(
@@ -294,201 +208,3 @@ class _ByRows(Exchange):
     def _rows_in(self, flat: Tensor, rank: int) -> list[Tensor]:
         """That rank's rows of the whole tensors that lie in a flat one."""
         return self._rows(self._carve_wholes(flat), range(len(self.splits)), rank)
-
-
-class ReduceScatter(_ByRows):
-    """Sums `slots` over the group, and leaves each rank its rows.
-
-    Unless `lease_results`, the rows are allocated when the exchange starts. That costs a little
-    time, and leaves their memory to the activations until then.
-    """
-
-    def __init__(
-        self,
-        splits: Sequence[Split],
-        like: Tensor,
-        group: str,
-        message_bytes: int,
-        lease_results: bool,
-    ) -> None:
-        super().__init__(splits, like, group, message_bytes)
-        self.terms = self._lease(self._whole_numel)
-        self.results = self._lease(self._shards_numel) if lease_results else None
-        lengths = [self._width, *(self.splits[index].widest for index in self._large)]
-        self.scratch = self._scratch_for(lengths, len(self.peers) - 1 if self.by_sends else 0)
-
-    def _addressees(self) -> Sequence[int]:
-        return self.peers if self.by_sends else range(self.size)
-
-    def prepare(self) -> None:
-        super().prepare()
-        self.slots = self._carve_wholes(self.terms.memory)
-        ranks = self._packed_for
-        to_pack = [rows for r in ranks for rows in self._rows(self.slots, self._small, r)]
-        self._pack = Copies(self._packed_shards(ranks), to_pack)
-        self._own = self._rows(self.slots, range(len(self.splits)), self.rank)
-        self._outgoing = {
-            peer: self._pieces([self._message_of(peer), *self._rows(self.slots, self._large, peer)])
-            for peer in (self.peers if self.by_sends else ())
-        }
-        self._leased = None if self.results is None else self._views(self.results.memory)
-
-    def _views(self, flat: Tensor) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-        shards = self._shards_in(flat, range(len(self.splits)), self.rank)
-        messages = [flat[: self._width], *(shards[i] for i in self._large)]
-        return flat, shards, self._pieces(messages if self.by_sends else ())
-
-    def _aim(self, theirs: list[Tensor]) -> None:
-        self._theirs = [self._rows_in(flat, self.rank) for flat in theirs]
-
-    def start(self) -> None:
-        views = self._leased or self._views(self.terms.memory.new_empty(self._shards_numel))
-        self._shards = views[1]
-        self._stages = self._run(*views)
-        self.advance()
-
-    def _run(self, flat: Tensor, shards: list[Tensor], pieces: list[Tensor]) -> Iterator[None]:
-        if self.by_memory:
-            self._lend(self.terms)
-            yield
-            self._window.look(self._aim)
-            for shard, own, term in zip(shards, self._own, self._theirs[0], strict=True):
-                torch.add(own, term, out=shard)
-            for terms in self._theirs[1:]:
-                add_all(shards, terms)
-            self._window.leave()
-            self._window.close()
-        elif self.by_sends:
-            works = self._receive(pieces, self.peers[0])  # the first term needs no scratch
-            adding = self._add_from(self.peers[1:], pieces, self.scratch.memory)
-            next(adding)
-            self._pack()
-            works += [w for peer in self.peers for w in self._send(self._outgoing[peer], peer)]
-            yield
-            first_term = len(pieces)
-            _wait(works[:first_term])
-            add_all(shards, self._own)
-            next(adding, None)
-            _wait(works[first_term:])
-        else:
-            self._pack()
-            group = resolve_group(self.group)
-            work = _reduce_scatter(flat, self.packed.memory, group=group, async_op=True)
-            yield
-            work.wait()
-        yield from self._sum_over(self.then, flat)
-
-    def finish(self) -> list[Tensor]:
-        self._complete()
-        shards, self._shards = self._shards, []
-        return shards
-
-
-class _Gather(_ByRows):
-    def _aim_at(self, wholes: list[Tensor]) -> None:
-        self._wholes, self._own = wholes, self._rows(wholes, range(len(wholes)), self.rank)
-        self._pack = Copies(self._packed_shards([self.rank]), [self._own[i] for i in self._small])
-        unpacked = [rows for r in self.peers for rows in self._rows(wholes, self._small, r)]
-        self._unpack = Copies(unpacked, self._packed_shards(self.peers))
-        self._messages = [
-            [self._message_of(rank), *self._rows(wholes, self._large, rank)]
-            for rank in range(0 if self.by_memory else self.size)
-        ]
-        self._window.forget()
-
-    def _aim(self, theirs: list[Tensor]) -> None:
-        everything = range(len(self.splits))
-        to = [rows for peer in self.peers for rows in self._rows(self._wholes, everything, peer)]
-        found = map(self._lent_rows, theirs, self.peers)
-        self._unpack = Copies(to, list(itertools.chain.from_iterable(found)))
-
-    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
-        """That rank's rows, in the lease that it lends."""
-        raise NotImplementedError
-
-    def _read(self, lent: Lease) -> Iterator[None]:
-        self._lend(lent)
-        yield
-        self._window.look(self._aim)
-        self._unpack()
-        self._window.leave()
-        self._window.close()
-
-    def _run(self, shards: list[Tensor] | None) -> Iterator[None]:
-        """`shards` are this rank's rows, unless they are in place already."""
-        works = []
-        if self.by_sends:
-            works = [w for peer in self.peers for w in self._receive(self._messages[peer], peer)]
-        if shards is not None:
-            copy_all(self._own, shards)
-        self._pack()
-        own = self._messages[self.rank]
-        if self.by_sends:
-            works += [work for peer in self.peers for work in self._send(own, peer)]
-        else:
-            group = resolve_group(self.group)
-            works = [_all_gather(self.packed.memory, own[0], group=group, async_op=True)]
-        yield
-        _wait(works)
-        self._unpack()
-
-
-class AllGather(_Gather):
-    """Gathers shards into leased whole tensors."""
-
-    def __init__(
-        self, splits: Sequence[Split], like: Tensor, group: str, message_bytes: int
-    ) -> None:
-        super().__init__(splits, like, group, message_bytes)
-        self.results = self._lease(self._whole_numel)
-
-    def prepare(self) -> None:
-        self._aim_at(self._carve_wholes(self.results.memory))
-
-    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
-        return self._rows_in(flat, rank)
-
-    def start(self, shards: list[Tensor]) -> None:
-        if self.by_memory:
-            copy_all(self._own, shards)
-        self._stages = self._read(self.results) if self.by_memory else self._run(shards)
-        self.advance()
-
-    def finish(self) -> list[Tensor]:
-        self._complete()
-        return self._wholes
-
-
-class ShareRows(_Gather):
-    """Sends this rank's rows of contiguous tensors to the others, and receives theirs, in place."""
-
-    def __init__(
-        self, splits: Sequence[Split], like: Tensor, group: str, message_bytes: int
-    ) -> None:
-        super().__init__(splits, like, group, message_bytes)
-        if self.by_memory:  # the user's tensors are not shared, so the rows are copied out
-            self.packed = self._lease(self._shards_numel)
-
-    def prepare(self) -> None:
-        self._addresses: list[int] = []
-
-    def _lent_rows(self, flat: Tensor, rank: int) -> list[Tensor]:
-        return self._shards_in(flat, range(len(self.splits)), rank)
-
-    def start(self, wholes: list[Tensor]) -> None:
-        addresses = list(map(Tensor.data_ptr, wholes))
-        if addresses != self._addresses:
-            assert all(whole.is_contiguous() for whole in wholes)
-            # Views would keep the user's old storage alive, and stop it from being packed.
-            flats = [tensor_at(t.data_ptr(), t.numel(), t.dtype, t.device) for t in wholes]
-            self._aim_at([f.view(s.shape) for f, s in zip(flats, self.splits, strict=True)])
-            if self.by_memory:
-                self._pack = Copies(self._lent_rows(self.packed.memory, self.rank), self._own)
-            self._addresses = addresses
-        if self.by_memory:
-            self._pack()
-        self._stages = self._read(self.packed) if self.by_memory else self._run(None)
-        self.advance()
-
-    def finish(self) -> None:
-        self._complete()

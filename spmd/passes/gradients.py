@@ -13,8 +13,9 @@ from spmd._torch.memory import copy_all
 from spmd.passes.blocks import block, stretch_numbers, stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes, is_collective
-from spmd.passes.exchanges import AllReduce, ReduceScatter, Split
+from spmd.passes.exchanges import Split
 from spmd.passes.nodes import erase, finished, insert_call, nbytes, only_user, phase, static_value
+from spmd.passes.reductions import AllReduce, ReduceScatter
 from spmd.passes.terms import DIRECT_BYTES, Term, split_terms, write_value
 
 _HELD_BYTES = 2**21

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from spmd._torch.distributed import resolve_group
-from spmd.passes.exchanges import AllGather
+from spmd.passes.gathers import AllGather
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -15,9 +15,11 @@ from spmd.fx import get_output_node
 from spmd.passes.blocks import stretches
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects, drop_dead_nodes
-from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows, Split, shares_memory
+from spmd.passes.exchanges import Split, shares_memory
+from spmd.passes.gathers import AllGather, ShareRows
 from spmd.passes.kept import CheckKept, KeptGather
 from spmd.passes.nodes import erase, insert_call, nbytes, only_user, static_value
+from spmd.passes.reductions import ReduceScatter
 
 aten = torch.ops.aten
 

@@ -9,7 +9,7 @@ from torch import fx
 from spmd._torch.inductor import is_aten
 from spmd.passes.context import Context
 from spmd.passes.effects import Effects
-from spmd.passes.exchanges import ShareRows
+from spmd.passes.gathers import ShareRows
 
 
 def _shares(graph: fx.Graph) -> list[fx.Node]:

@@ -114,10 +114,6 @@ def ancestors(graph: fx.Graph, is_sink: Callable[[fx.Node], bool]) -> set[fx.Nod
     return found
 
 
-def _role(node: fx.Node) -> Role | None:
-    return node.meta["input"].role if "input" in node.meta else None
-
-
 def _batches(graph: fx.Graph) -> dict[fx.Node, int]:
     """The batch tensors that the step reads, each with its number of rows, which this fixes."""
     return {
@@ -157,7 +153,7 @@ def count_labels_first(graph: fx.Graph) -> None:
 
 def _is_learned(node: fx.Node) -> bool:
     """Whether a value from here needs the model, and so cannot be had before the loop."""
-    is_state = _role(node) in (Role.PARAMETER, Role.GRADIENT, Role.OPTIMIZER)
+    is_state = ir.role_of(node) in (Role.PARAMETER, Role.GRADIENT, Role.OPTIMIZER)
     return is_state or bool(node.meta.get("costly"))
 
 
@@ -179,7 +175,7 @@ def whole_batch(graph: fx.Graph, is_foreign: Callable[[fx.Node], bool]) -> fx.Gr
     """One microbatch, which any step allows. What follows an update is left outside the loop."""
     graph = ir.copy_graph(graph)
     learned = descendants(graph, _is_learned)
-    of_batch = descendants(graph, lambda node: _role(node) is Role.BATCH)
+    of_batch = descendants(graph, lambda node: ir.role_of(node) is Role.BATCH)
     needed = ancestors(graph, lambda n: origin(n).phase == "backward" and not is_collective(n))
 
     def is_after(node: fx.Node) -> bool:
@@ -289,7 +285,7 @@ class Microbatches:
             if user in before_a_row:
                 raise self._mixing(value, user)
         # After an op such as `chunk` the rows are not found again, and nothing would be pipelined.
-        of_batch = descendants(graph, lambda node: _role(node) is Role.BATCH)
+        of_batch = descendants(graph, lambda node: ir.role_of(node) is Role.BATCH)
         work = {node: flops(node) for node in of_batch if node in self._plan.steps}
         whole = {node for node, each in work.items() if each and not is_each(node)}
         if 2 * sum(work[node] for node in whole) > sum(work.values()):

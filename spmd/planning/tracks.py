@@ -17,10 +17,11 @@ from spmd import collectives
 from spmd.passes.blocks import block
 from spmd.passes.costs import Communication, communications
 from spmd.passes.effects import is_collective
-from spmd.passes.exchanges import AllGather, ReduceScatter, ShareRows
+from spmd.passes.gathers import AllGather, ShareRows
 from spmd.passes.kernel import Sweep
 from spmd.passes.memory import KINDS, Memory, inlined_values, is_alias, output_bytes, predict_memory
 from spmd.passes.nodes import finished
+from spmd.passes.reductions import ReduceScatter
 from spmd.pipelining.loop import Loop
 from spmd.pipelining.transfers import Transfer
 from spmd.planning.costs import Costs, Group, adds_to_totals

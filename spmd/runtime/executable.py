@@ -57,7 +57,7 @@ class Executable:
         self.tenant = Tenant(list(leases), exchanges)
         pool.admit(self.tenant)
         self._neighbours = _neighbours(gm.graph)
-        roles = map(_role, gm.graph.find_nodes(op="placeholder", sort=True))
+        roles = map(ir.role_of, gm.graph.find_nodes(op="placeholder", sort=True))
         gradients = [index for index, role in enumerate(roles) if role is ir.Role.GRADIENT]
         self._first_gradient = gradients[0] if gradients else None
         self._gradients = [index - gradients[0] for index in gradients]
@@ -128,10 +128,6 @@ class Executable:
         return list(outputs)
 
 
-def _role(node: fx.Node) -> ir.Role | None:
-    return node.meta["input"].role if "input" in node.meta else None
-
-
 def _written_inputs(graph: fx.Graph) -> list[int]:
     """The inputs that the graph writes, and that autograd may have saved elsewhere."""
     effects = Effects(graph)
@@ -139,7 +135,7 @@ def _written_inputs(graph: fx.Graph) -> list[int]:
     return [
         index
         for index, node in enumerate(graph.find_nodes(op="placeholder", sort=True))
-        if node in written and _role(node) is not ir.Role.OPTIMIZER
+        if node in written and ir.role_of(node) is not ir.Role.OPTIMIZER
     ]
 
 
@@ -156,7 +152,7 @@ def _neighbours(graph: fx.Graph) -> list[list[int]]:
             small = [
                 index[each.node]
                 for each in column
-                if _role(each.node) in (ir.Role.PARAMETER, ir.Role.BUFFER, ir.Role.OPTIMIZER)
+                if ir.role_of(each.node) in (ir.Role.PARAMETER, ir.Role.BUFFER, ir.Role.OPTIMIZER)
                 and each.numel == each.node.meta["val"].numel()
                 and each.numel * each.node.meta["val"].dtype.itemsize <= SMALL_BYTES
             ]

@@ -10,7 +10,7 @@ from torch import nn
 
 import spmd
 from spmd import deferred, passes
-from spmd.passes import exchanges, store
+from spmd.passes import gathers, store
 from spmd.passes.context import Context
 from spmd.passes.nodes import phase
 from spmd.passes.public import BUILT_IN
@@ -219,10 +219,10 @@ def check_kept():
             elif dist.get_rank() == 0:
                 weight._local_tensor.data[0] *= 2
 
-    counts, real = [], exchanges.AllGather.start
+    counts, real = [], gathers.AllGather.start
     with (
         small_units(),
-        mock.patch.object(exchanges.AllGather, "start", autospec=True, side_effect=real) as start,
+        mock.patch.object(gathers.AllGather, "start", autospec=True, side_effect=real) as start,
     ):
         oracle.check(
             step,

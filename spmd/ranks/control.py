@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import json
 import re
@@ -106,6 +107,8 @@ class Channel:
     def _connect(self, activity: str, seconds: float) -> None:
         # Not `new_group`: it cannot say who is missing, and one rank calling it alone would put
         # the names of all later groups out of step.
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
         with lost_ranks_explained():
             store = meet(default_store(), self.rank, self.size, activity, seconds)
             limit = timedelta(seconds=self.timeout)
@@ -167,6 +170,11 @@ class Channel:
             return []
         rank = next(r for r, each in enumerate(failures) if each)
         raise on_all_ranks(rebuild(rank, _text(messages[rank][2]), *failures[rank]))
+
+
+def _let_gloo_finish() -> None:
+    """Gloo's threads need the GIL to drop their last tensors, and abort if Python has ended."""
+    time.sleep(0.25)
 
 
 def _text(padded: bytes) -> str:

@@ -59,7 +59,7 @@ def test_load_waits_for_a_save_from_an_earlier_process_group(tmp_path, monkeypat
     go, write = threading.Event(), files.write
     monkeypatch.setattr(files, "write", lambda *args: go.wait(10) and write(*args))
     spmd.save(tmp_path, {"step": 1}, background=True)
-    monkeypatch.setattr("spmd.checkpoint.objects.channel", Channel)
+    monkeypatch.setattr("spmd.deferred.channel", Channel)
     threading.Timer(0.1, go.set).start()
     assert spmd.load(tmp_path, {}) == {"step": 1}
 

@@ -95,7 +95,8 @@ def own_floor(workload: Workload) -> Floor:
     backend.inner = backends.Inductor()  # op by op, but the passes choose as they do for Inductor
     step = spmd.compile(parallel_mode=spmd.DataParallel(), backend=backend)(train_step)
     arguments = model, torch.optim.SGD(model.parameters(), 1e-4), workload.batch(0)
-    step(*arguments)
+    for _ in range(2):
+        step(*arguments)
     with _Recorder() as recorder:
         step(*arguments)
     weights = list(model.parameters())

@@ -9,8 +9,13 @@ import contextlib
 import ctypes
 import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
 
 
 class _MallocInfo(ctypes.Structure):
@@ -67,3 +72,21 @@ def peak_during(work: Callable[[], object]) -> int:
         done.set()
         thread.join()
     return max(samples) + _shared()  # which changes only when a step is compiled
+
+
+@contextlib.contextmanager
+def unrecorded_broadcasts() -> Iterator[None]:
+    """Gives gloo copies that torch's allocator never sees.
+
+    A recording of that allocator would miss a tensor that is freed on gloo's thread.
+    """
+    real = dist.broadcast
+
+    def broadcast(tensor: torch.Tensor, *args: Any, **options: Any) -> None:
+        room = torch.frombuffer(bytearray(tensor.nbytes + 16), dtype=tensor.dtype)
+        copy = room[: tensor.numel()].view(tensor.shape).copy_(tensor)
+        real(copy, *args, **options)
+        tensor.copy_(copy)
+
+    with mock.patch.object(dist, "broadcast", broadcast):
+        yield

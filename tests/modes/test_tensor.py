@@ -4,7 +4,6 @@ import copy
 import gc
 import itertools
 import re
-from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -17,12 +16,12 @@ from torch.distributed.tensor import DTensor
 
 import spmd
 from benchmarks import tensor_table, zoo
+from benchmarks.memory import unrecorded_broadcasts
 from benchmarks.tensor_table import NanoGPT
 from spmd._torch.allocations import recording
 from spmd.sharded import local, whole
 from tests.machines import apart
 from tests.oracle import assert_same, check, joined, randn, snapshot, with_adamw, with_sgd
-from tests.passes.test_budget import broadcast
 
 
 def nano(**options):
@@ -237,7 +236,7 @@ def test_a_memory_budget_is_kept_and_changes_no_result(ranks):
     def run(budget):
         gc.collect()
         with (
-            mock.patch.object(dist, "broadcast", broadcast),
+            unrecorded_broadcasts(),
             recording(torch.device("cpu")) as changes,
         ):
             torch.manual_seed(0)

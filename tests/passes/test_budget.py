@@ -3,13 +3,13 @@
 import gc
 import itertools
 import re
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import spmd
+from benchmarks.memory import unrecorded_broadcasts
 from spmd._torch.allocations import recording
 from spmd.passes import meter
 from spmd.passes.memory import KINDS, predict_memory
@@ -22,14 +22,7 @@ CPU = torch.device("cpu")
 ROWS = 1024
 
 
-def broadcast(tensor, *args, real=dist.broadcast, **options):
-    """Gives gloo a copy that is not recorded, as a tensor freed on its thread would be missed."""
-    copy = torch.frombuffer(bytearray(tensor.nbytes + 16), dtype=tensor.dtype)[: tensor.numel()]
-    real(copy.view(tensor.shape).copy_(tensor), *args, **options)
-    tensor.copy_(copy.view(tensor.shape))
-
-
-@mock.patch.object(dist, "broadcast", broadcast)
+@unrecorded_broadcasts()
 def run(
     budget,
     rows=(ROWS,) * 3,

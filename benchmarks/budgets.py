@@ -82,7 +82,7 @@ def batches_for(workload: Workload, count: int) -> list[Batch]:
     return [workload.batch(i * dist.get_world_size() + dist.get_rank()) for i in range(count)]
 
 
-@memory.unrecorded_broadcasts()
+@memory.unrecorded_collectives()
 def tensor_peaks(workload: Workload, **options: Any) -> tuple[Trainer, list[int]]:
     """The most bytes of tensors in each of three calls, counted at torch's allocator."""
     cpu, peaks = torch.device("cpu"), []

@@ -74,19 +74,26 @@ def peak_during(work: Callable[[], object]) -> int:
     return max(samples) + _shared()  # which changes only when a step is compiled
 
 
+def _unrecorded(tensor: torch.Tensor) -> torch.Tensor:
+    room = torch.frombuffer(bytearray(tensor.nbytes + 16), dtype=tensor.dtype)
+    return room[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+
+def _on_copies(collective: Callable[..., Any]) -> Callable[..., None]:
+    def run(result: torch.Tensor, *args: Any, **options: Any) -> None:
+        others = [_unrecorded(each) if isinstance(each, torch.Tensor) else each for each in args]
+        collective(copy := _unrecorded(result), *others, **options)
+        result.copy_(copy)
+
+    return run
+
+
 @contextlib.contextmanager
-def unrecorded_broadcasts() -> Iterator[None]:
-    """Gives gloo copies that torch's allocator never sees.
+def unrecorded_collectives() -> Iterator[None]:
+    """Gives gloo copies that torch's allocator never sees. The originals count as before.
 
     A recording of that allocator would miss a tensor that is freed on gloo's thread.
     """
-    real = dist.broadcast
-
-    def broadcast(tensor: torch.Tensor, *args: Any, **options: Any) -> None:
-        room = torch.frombuffer(bytearray(tensor.nbytes + 16), dtype=tensor.dtype)
-        copy = room[: tensor.numel()].view(tensor.shape).copy_(tensor)
-        real(copy, *args, **options)
-        tensor.copy_(copy)
-
-    with mock.patch.object(dist, "broadcast", broadcast):
+    names = "broadcast", "all_to_all_single"
+    with mock.patch.multiple(dist, **{name: _on_copies(getattr(dist, name)) for name in names}):
         yield

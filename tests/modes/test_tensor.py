@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 import spmd
 from benchmarks import tensor_table, zoo
-from benchmarks.memory import unrecorded_broadcasts
+from benchmarks.memory import unrecorded_collectives
 from benchmarks.tensor_table import NanoGPT
 from spmd._torch.allocations import recording
 from spmd.sharded import local, whole
@@ -236,7 +236,7 @@ def test_a_memory_budget_is_kept_and_changes_no_result(ranks):
     def run(budget):
         gc.collect()
         with (
-            unrecorded_broadcasts(),
+            unrecorded_collectives(),
             recording(torch.device("cpu")) as changes,
         ):
             torch.manual_seed(0)

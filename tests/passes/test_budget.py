@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import spmd
-from benchmarks.memory import unrecorded_broadcasts
+from benchmarks.memory import unrecorded_collectives
 from spmd._torch.allocations import recording
 from spmd.passes import meter
 from spmd.passes.memory import KINDS, predict_memory
@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 ROWS = 1024
 
 
-@unrecorded_broadcasts()
+@unrecorded_collectives()
 def run(
     budget,
     rows=(ROWS,) * 3,

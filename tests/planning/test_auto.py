@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import spmd
+from benchmarks.memory import unrecorded_collectives
 from spmd._torch.allocations import recording
 from spmd.planning.layouts import Layout
 from spmd.planning.pooled import Pooled
@@ -114,7 +115,7 @@ def _keeps_a_budget():
     step, ours = spmd.compile(parallel_mode=mode, backend="eager")(train), build()
     for _ in range(2):
         step(*ours, parts[rank])
-    with recording(cpu) as changes:
+    with unrecorded_collectives(), recording(cpu) as changes:
         loss = step(*ours, parts[rank])
     expected = [train(*theirs, torch.cat(parts)).detach() for _ in range(3)][-1]
     oracle.assert_same(loss, expected)

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import spmd
+from benchmarks.memory import unrecorded_collectives
 from spmd import sharded
 from spmd._torch.allocations import recording
 from spmd.planning.layouts import Layout
@@ -33,7 +34,7 @@ def _against_a_real_run(layout):
         step(model, opt, x)
         step(model, opt, x)
     gc.collect()
-    with recording(cpu) as changes:
+    with unrecorded_collectives(), recording(cpu) as changes:
         step(model, opt, x)
     if dist.get_rank() == 0:  # one rank may ask alone
         assert spmd.explain(step).to_json()["collectives"] == plan["collectives"] != []

@@ -12,6 +12,7 @@ from torch import fx
 
 from spmd._torch.allocations import largest
 from spmd._torch.inductor import aliased_arguments, given_arguments, is_aten, mutates
+from spmd._torch.tracing import is_seeded
 from spmd.ir import is_write
 from spmd.sizes import SizeNodes, expression
 
@@ -41,7 +42,7 @@ def symbols(value: Any) -> set[sympy.Symbol]:
 
 def draws(node: fx.Node) -> bool:
     """Whether an ATen op takes from the generator's stream, and so must keep its turn."""
-    if torch.Tag.nondeterministic_seeded not in node.target.tags:  # type: ignore[union-attr]
+    if not is_seeded(node.target):
         return False
     return given_arguments(node).get("dropout_p") != 0  # attention always carries the tag
 

@@ -19,6 +19,7 @@ from torch import fx
 from spmd import collectives, ir
 from spmd._torch.distributed import FUNCTIONAL_NAMESPACE, POINT_TO_POINT
 from spmd._torch.nodes import OpOverload, is_view, mutates, returns_nothing
+from spmd._torch.tracing import is_seeded
 
 _PURE_NAMESPACES = {"aten", "prims", "spmd"}
 _SIZES = (int, float, bool, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -42,8 +43,7 @@ def _facts(op: OpOverload) -> _Op:
     if communicates:
         is_pure = op.name() not in POINT_TO_POINT
     else:
-        draws = torch.Tag.nondeterministic_seeded in op.tags
-        is_pure = op.namespace in _PURE_NAMESPACES and not returns_nothing(op) and not draws
+        is_pure = op.namespace in _PURE_NAMESPACES and not returns_nothing(op) and not is_seeded(op)
     aliases = is_view(op) or op is collectives.wait or op is torch.ops.aten.copy_.default
     return _Op(communicates, mutates(op), aliases, is_pure)
 

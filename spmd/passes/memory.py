@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from spmd import collectives, ir
 from spmd._torch.allocations import largest
 from spmd._torch.nodes import CAST, OpOverload, is_view, mutates
+from spmd._torch.tracing import is_seeded
 from spmd.backends.nodes import reshape_copies
 from spmd.backends.segments import UnitCall
 from spmd.passes.blocks import block
@@ -130,7 +131,7 @@ def is_library_op(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
         return op is not operator.getitem
-    random = torch.Tag.nondeterministic_seeded in op.tags
+    random = is_seeded(op)
     return random or any(word in op.overloadpacket.__name__ for word in _LIBRARY_WORDS)
 
 

@@ -15,7 +15,7 @@ from spmd.passes.effects import Effects, is_collective
 from spmd.passes.exchanges import prefers_sends, shares_memory
 from spmd.passes.nodes import finished, phase
 
-_MOST_RANKS = 8  # beyond this, a message to each peer costs more than gloo's ring
+MOST_RANKS = 8  # beyond this, a message to each peer costs more than gloo's ring
 
 
 def _sums(gm: fx.GraphModule) -> list[fx.Node]:
@@ -60,7 +60,7 @@ def sum_scalars_by_sends(gm: fx.GraphModule, context: Context) -> None:
         if wait is None or value is None or "purpose" not in node.meta:
             continue
         group: Any = node.args[2]
-        is_small = resolve_group(group).size() <= _MOST_RANKS
+        is_small = resolve_group(group).size() <= MOST_RANKS
         is_quicker = (shares_memory if value.dim() else prefers_sends)(group, value.device)
         if node.args[1] == "sum" and is_small and is_quicker:
             node.target, node.args = collectives.sum_by_sends, (node.args[0], group)

@@ -19,6 +19,7 @@ from spmd._torch.loopback import thread_group
 from spmd.passes.context import Context
 from spmd.passes.costs import collective_call
 from spmd.passes.exchanges import shares_memory
+from spmd.passes.sums import MOST_RANKS
 from spmd.planning.hardware import Level, Link
 from spmd.ranks import channel
 from spmd.ranks.nearby import Board
@@ -28,7 +29,6 @@ _TINY = 256
 # For each of a level's links: bytes, with how often each is timed. Stalls are rare and long, so
 # short calls are timed often.
 _SIZES = ((_TINY, 32), (2**21, 12)), ((_TINY, 12), (2**23, 6)), ((_TINY, 12), (2**21, 8))
-_MOST_SHOWING = 8  # ranks, beyond which a step's sums take the back end's own all-reduce
 _PATIENCE = 60  # seconds
 
 
@@ -76,7 +76,7 @@ def time_group(
         return lambda: board.sum(term, ranks)
 
     routes = [own, exchanged]
-    if len(ranks) <= _MOST_SHOWING and shares_memory(group, device):
+    if len(ranks) <= MOST_RANKS and shares_memory(group, device):
         board = channel().board if neighbours is None else Board(neighbours)
         routes.append(shown)
     return [

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import defaultdict
 
 import hypothesis
 import pytest
@@ -13,12 +14,24 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """One worker runs all tests that start ranks, so that only one such job runs at a time."""
-    for item in items:
-        if "ranks" in item.fixturenames or {"Pool", "subprocess"} & vars(item.module).keys():
-            item.add_marker(pytest.mark.xdist_group("ranks"))
+def pytest_addoption(parser):
+    parser.addoption("--exhaustive", action="store_true", help="run every case of a rotated test")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Under `rotate("mode")`, each case of the other parameters takes the next modes in turn."""
+    tables = defaultdict(lambda: defaultdict(list))
+    for item in () if config.getoption("exhaustive") else items:
+        if marker := item.get_closest_marker("rotate"):
+            others = repr({**item.callspec.params, marker.args[0]: None})
+            tables[item.function, marker.kwargs.get("keep", 1)][others].append(item)
+    left_out = set()
+    for (_, keep), table in tables.items():
+        for turn, cases in enumerate(table.values()):
+            first = turn * keep % len(cases)
+            left_out.update((cases[first:] + cases[:first])[keep:])
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

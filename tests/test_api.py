@@ -62,6 +62,7 @@ def _against_ddp(with_optimizer, backend):
         assert_same(snapshot(ours), snapshot(theirs))
 
 
+@pytest.mark.rotate("size")
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 @pytest.mark.parametrize("with_optimizer", [with_sgd, with_adamw])
 @pytest.mark.parametrize("size", [2, 4])

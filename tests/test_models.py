@@ -17,6 +17,7 @@ def matches_the_plain_step(name, mode, length=lambda call, rank: 7, calls=3, **o
     check(zoo.train_step, build, batch, mode=MODES[mode](), calls=calls, tol=tol, **options)
 
 
+@pytest.mark.rotate("mode")
 @pytest.mark.parametrize("mode", model_table.MODES)
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_unmodified_model_matches_the_plain_step(ranks, name, mode):

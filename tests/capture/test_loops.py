@@ -15,6 +15,7 @@ def _in_mode(name, mode, **options):
     LOOPS[name](functools.partial(check, mode=MODES[mode](), **options))
 
 
+@pytest.mark.rotate("mode", keep=2)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", LOOPS)
 def test_loop_equals_the_plain_step_on_two_ranks(ranks, name, mode):

@@ -68,6 +68,7 @@ def own_channel():
         yield control
 
 
+@pytest.mark.rotate("style", keep=2)
 @pytest.mark.parametrize("style", ["replicate", "shard_update", "fully_shard", "tensor"])
 @pytest.mark.parametrize("machines, is_near", [((0, 0, 1, 1), True), ((0, 0, 0, 1), False)])
 def test_ranks_of_several_machines_train_alike(ranks, style, machines, is_near):

@@ -34,6 +34,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def gpus(ranks, _pools):  # asking for `ranks` puts the test with the others that start ranks
+def gpus(_pools):
     """`gpus(2).run(fn, *args)` runs `fn` on the shared pool of NCCL ranks of that size."""
     return lambda size: _pools.setdefault(("cuda", size), GpuPool(size))

@@ -59,10 +59,14 @@ def like_real_ddp(mode, name):
     assert_same(snapshot(ours), snapshot((model, opt)), path=repr(mode))
 
 
+@pytest.mark.rotate("style", keep=2)
+@pytest.mark.parametrize("style", ["replicate", "fully_shard", "shard_update", "hybrid"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
-def test_every_optimizer_matches_ddp(ranks, name):
-    ranks(2).run(lambda: [like_real_ddp(spmd.DataParallel(style), name) for style in STYLES])
-    ranks(4).run(lambda: like_real_ddp(hybrid(), name))
+def test_every_optimizer_matches_ddp(ranks, name, style):
+    if style == "hybrid":
+        ranks(4).run(lambda: like_real_ddp(hybrid(), name))
+    else:
+        ranks(2).run(lambda: like_real_ddp(spmd.DataParallel(style), name))
 
 
 @pytest.mark.parametrize("style", STYLES[1:])

@@ -43,6 +43,7 @@ def run(style, route="memory", layers=4, **options):
     return exe
 
 
+@pytest.mark.rotate("style", keep=2)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize(
     "size, route", [(2, "memory"), (4, "memory"), (2, "sends"), (4, "sends"), (4, "collectives")]

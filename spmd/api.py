@@ -13,9 +13,10 @@ from torch import fx, nn
 
 from spmd import backends
 from spmd.capture import precision
+from spmd.capture.ddp import NeedsDataParallel
 from spmd.capture.override import Override
 from spmd.capture.trace import is_tracing
-from spmd.modes import DTensorExpandMode, ParallelMode
+from spmd.modes import DataParallel, DTensorExpandMode, ParallelMode
 from spmd.passes import ChunkLogits, GraphModuleTransformation, Pass, registry
 from spmd.planning.auto import AutoParallel, AutoStep
 from spmd.runtime.closures import average_closure_losses
@@ -69,7 +70,8 @@ def compile(  # type: ignore[misc]
     Args:
         module_override: `Override`s for submodules that cannot be traced, applied in order.
         gm_transformation: Rewrites each of this rank's graphs before the back end gets it.
-        parallel_mode: How the step is spread over the ranks. By default `DTensorExpandMode()`.
+        parallel_mode: How the step is spread over the ranks. By default `DTensorExpandMode()`,
+            or `DataParallel()` if the step calls a model that is wrapped in DDP.
         backend: "inductor", "eager", or a function `(gm, example_inputs) -> callable`.
         batch_dims: An argument's batch dimension by its name, or None if it is no batch.
         recompile_limit: How many variants of the step are compiled. Further ones run uncompiled.
@@ -106,29 +108,39 @@ def compile(  # type: ignore[misc]
     budget, folder = parse_budget(memory_budget), checked_folder(offload_folder)
     ready = gm_transformation if isinstance(gm_transformation, GraphModuleTransformation) else None
 
-    def decorate(fn: Callable[..., R]) -> Callable[..., R]:
-        _check_step(fn, dims)
-        mode = parallel_mode or DTensorExpandMode()
+    def make_step(fn: Callable[..., R], mode: ParallelMode) -> Step:
         runner, extra = backends.resolve(backend), ready._passes if ready else []
         runner = ready._configure(runner) if ready else runner
         options = Options(runner, overrides, gm_transformation, param_dtype, chunking)
         later = [(count, [*extra, *each]) for count, each in stages]
         tuning = Tuning([*extra, *listed], later, budget, folder)
         kind = AutoStep if isinstance(mode, AutoParallel) else Step
-        step = kind(fn, mode, options, dims, recompile_limit, tuning)
+        return kind(fn, mode, options, dims, recompile_limit, tuning)
+
+    def decorate(fn: Callable[..., R]) -> Callable[..., R]:
+        _check_step(fn, dims)
+        mode = parallel_mode or DTensorExpandMode()
+        step = make_step(fn, mode)
         average_closure_losses()
 
         @functools.wraps(fn)
         def compiled(*args: Any, last_train_step: bool = False, **kwargs: Any) -> R:
+            nonlocal step, mode
             if is_tracing():  # part of another compiled step
                 return fn(*args, **kwargs)
             if step.compiled is None:
-                tuning.check_mode(mode)
+                step.tuning.check_mode(mode)
             try:
                 return step(args, kwargs, last_train_step)
+            except NeedsDataParallel:
+                if parallel_mode is not None or step.compiled is not None:
+                    raise
             finally:
                 if step.compiled is not None:
                     vars(compiled)[COMPILED_OBJECT_KEY] = step.compiled
+            mode = DataParallel()
+            step = vars(compiled)["_spmd_step"] = make_step(fn, mode)
+            return compiled(*args, last_train_step=last_train_step, **kwargs)
 
         vars(compiled)["_spmd_step"] = step  # for spmd.explain and spmd.plan
         return compiled

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -31,8 +31,20 @@ def load_pre_hooks(module: nn.Module) -> list[Any]:
     return [getattr(each, "hook", each) for each in module._load_state_dict_pre_hooks.values()]
 
 
-def optimizer_load_pre_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
-    return list(optimizer._optimizer_load_state_dict_pre_hooks.values())
+def plain_optimizers(optimizer: Optimizer) -> list[Optimizer]:
+    """The optimizer itself or, if it is a wrapper with no state of its own, those that it wraps."""
+    own = vars(optimizer)
+    inner = [each for each in own.values() if isinstance(each, Optimizer)]
+    if inner and ("state" not in own or any(each.state is own["state"] for each in inner)):
+        return [plain for each in inner for plain in plain_optimizers(each)]
+    return [optimizer]
+
+
+def add_optimizer_load_hook(optimizer: Optimizer, hook: Any, prepend: bool = False) -> None:
+    """Adds a pre-hook once. A class that skips `Optimizer.__init__` has no table, and runs none."""
+    table = vars(optimizer).get("_optimizer_load_state_dict_pre_hooks")
+    if table is not None and hook not in table.values():
+        optimizer.register_load_state_dict_pre_hook(hook, prepend=prepend)
 
 
 def has_load_hooks(module: nn.Module) -> bool:

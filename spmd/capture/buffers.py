@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from spmd import ir
+from spmd._torch.ddp import ignored_buffers
 from spmd.capture.python.mutations import Change, store_entry
 from spmd.capture.python.object_tracker import ObjectTracker
 from spmd.capture.python.reads import Read
@@ -80,8 +81,7 @@ class BufferSync:
         is_model = attributes.get(TRAINED) == id(root.value) or any(
             read.value.requires_grad or fake.requires_grad for read, fake in filter(None, reads)
         )
-        names = attributes.get("_ddp_params_and_buffers_to_ignore", ())
-        ignored = {f"{root.path}.{name}" for name in names}
+        ignored = {f"{root.path}.{name}" for name in ignored_buffers(root.value)}
         return ModuleCalls(root, is_model, is_model and torch.is_grad_enabled(), ignored)
 
     def finish(self, changes: list[Change]) -> list[ModuleCalls]:

@@ -37,6 +37,7 @@ class Captured:
     symbols: dict[Expr, torch.SymInt]  # the tape's inputs that are symbolic sizes
     pattern: list[int | Expr]  # each of the batches' sizes: a constant, or its symbol
     modules: dict[str, Read]
+    ddp_models: list[Read]  # the `DistributedDataParallel` wrappers that it calls
     optimizers: list[Read]
     unread_optimizers: list[torch.optim.Optimizer]  # those that another branch would step
     dropped: list[Read]  # incoming gradients that the step replaces or clears

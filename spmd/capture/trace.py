@@ -25,6 +25,7 @@ from spmd.capture.aten.rng import RngTracker
 from spmd.capture.branches import Branches, Outcomes, Undecided
 from spmd.capture.buffers import BufferSync
 from spmd.capture.captured import Captured
+from spmd.capture.ddp import DdpCalls
 from spmd.capture.inputs import Batch, FakeInput, Inputs
 from spmd.capture.loss_scaling import LossScaling
 from spmd.capture.origins import Origins, Retrace
@@ -133,6 +134,7 @@ class _Trace:
             self._inputs, options.overrides, self._environment, shadows, self._draws
         )
         self._buffers = BufferSync(self._tracker, syncs_all=options.padding is not None)
+        self._ddp = DdpCalls(self._tracker, self._gradients)
         self._scaling = LossScaling(self._functions, self._tracker, self._prints)
         self._tracker.track(self._environment_hooks.variables)
 
@@ -213,6 +215,7 @@ class _Trace:
                 self._fill_in_values(error)
                 raise
             self._gradients.end_round()
+            self._ddp.finish()
         return result
 
     def _fill_in_values(self, error: BaseException) -> None:
@@ -240,6 +243,7 @@ class _Trace:
             torch.autograd.set_multithreading_enabled(False),
             tracing.replayable_views(),
             wrapped(nn.Module, "__call__", self._call_module),
+            wrapped(nn.parallel.DistributedDataParallel, "forward", self._ddp.forward),
             wrapped(*tracing.BACKWARD_ENTRY, self._run_backward),
             wrapped(torch.compiler, "is_compiling", _is_compiling),
             wrapped(
@@ -360,6 +364,7 @@ class _Trace:
             symbols={expr: node.meta["val"] for node, expr in inputs.symbols.items()},
             pattern=inputs.pattern,
             modules=tracker.objects.modules,
+            ddp_models=self._ddp.models,
             optimizers=tracker.objects.optimizers,
             unread_optimizers=[
                 o for o in tracker.objects.optimizers_in_reach() if id(o) not in tracker.known

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from torch import nn
 from torch.optim import Optimizer
 
-from spmd._torch.modules import forward_pre_hooks, optimizer_load_pre_hooks
+from spmd._torch.modules import add_optimizer_load_hook, forward_pre_hooks
 from spmd._torch.shapes import has_fake_mode
 from spmd.comm import checksums, shard_counts
 from spmd.comm.control import Channel, channel, lost_ranks_explained
@@ -89,8 +89,7 @@ def watch(models: Iterable[nn.Module], optimizers: Iterable[Optimizer]) -> None:
         if has_weights and before_call not in forward_pre_hooks(module):
             module.register_forward_pre_hook(before_call, prepend=True)
     for optimizer in optimizers:
-        if before_load not in optimizer_load_pre_hooks(optimizer):
-            optimizer.register_load_state_dict_pre_hook(before_load, prepend=True)
+        add_optimizer_load_hook(optimizer, before_load, prepend=True)
 
 
 @atexit.register

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from spmd import backends, ir
 from spmd.capture.captured import Captured
+from spmd.capture.ddp import NeedsDataParallel
 from spmd.capture.override import Override
 from spmd.capture.python.reads import TensorRead
 from spmd.comm.drain_collectives import Drain
@@ -92,6 +93,16 @@ def compile_program(
     return program
 
 
+def _check_ddp(captured: Captured, mode: ParallelMode) -> None:
+    mesh = mode.mesh if captured.ddp_models else None
+    if mesh is not None and (len(mode.joined_ranks) > 1 or mode.data_size < mesh.size()):
+        raise NeedsDataParallel(
+            f"{captured.ddp_models[0].path} is wrapped in DistributedDataParallel, whose result "
+            f"differs from that of {mode!r}.\n  Pass the plain model (its `.module`), or "
+            "`parallel_mode=spmd.DataParallel()`."
+        )
+
+
 def partition_step(
     captured: Captured,
     mode: ParallelMode,
@@ -103,6 +114,7 @@ def partition_step(
     `stages` has the stage, and the number of stages, of tensors that must not move. By default
     they are those that an earlier cut has placed.
     """
+    _check_ddp(captured, mode)
     context = Context(chunking=options.chunking, tensor_plan=mode._tensor_plan())
     gm = run_passes(captured.graph.gm, FUSING_PASSES, context)
     stages = _current_stages(captured) if stages is None else stages

@@ -12,7 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from spmd import ir
 from spmd import state as sharded
-from spmd._torch.modules import optimizer_load_pre_hooks
+from spmd._torch import ddp
+from spmd._torch.modules import add_optimizer_load_hook
 from spmd.capture.aten import overlaps
 from spmd.capture.captured import Captured
 from spmd.capture.python import mutations
@@ -101,8 +102,10 @@ class State:
                     mutations.replace(read, tensor)
         for read in self._captured.optimizers:
             sharded.update_optimizer(read.value)
-            if _before_load not in optimizer_load_pre_hooks(read.value):
-                read.value.register_load_state_dict_pre_hook(_before_load)
+            add_optimizer_load_hook(read.value, _before_load)
+        for read in self._captured.ddp_models:
+            if any(sharded.current(p) is not p for p in ddp.reduced_parameters(read.value)):
+                ddp.drop_reducer(read.value)
 
     def check_memory(self) -> None:
         """The graph takes its inputs to be apart, so a tensor that it writes must overlap none."""

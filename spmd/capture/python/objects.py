@@ -13,6 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from spmd._torch import tracing
+from spmd._torch.modules import plain_optimizers
 from spmd.capture.override import Override, replacements
 from spmd.capture.python import reads
 from spmd.capture.python.frames import unwatched
@@ -26,7 +27,7 @@ from spmd.state import update_optimizer
 # These take `__dict__` only to look one name up, in tables that are followed anyway.
 _READ_BY_NAME = ("torch.nn.modules.module", "torch.optim.optimizer", "spmd.capture")
 _FEW = 16  # a longer list is data, not a list of optimizers
-_WRAPPERS = {"DistributedDataParallel", "DataParallel", "FSDPModule", "FullyShardedDataParallel"}
+_WRAPPERS = {"DataParallel", "FSDPModule", "FullyShardedDataParallel"}
 _MEMBERS = {
     tracing.PARAMETERS: Role.PARAMETER,
     tracing.BUFFERS: Role.BUFFER,
@@ -50,6 +51,12 @@ def _has_own_getattribute(cls: type) -> bool:
     return any(isinstance(h, types.FunctionType) and not reads.is_ours(h) for h in hooks)
 
 
+def _shares_attributes(value: Any) -> bool:
+    """Whether its `__dict__` is one that its class keeps, for all instances."""
+    own = reads.namespace(value)
+    return any(member is own for base in type(value).__mro__ for member in vars(base).values())
+
+
 class InstanceTracker:
     def __init__(self, tracker: Tracker, overrides: Sequence[Override]) -> None:
         self.modules: dict[str, Read] = {}  # the top-level ones, by path
@@ -70,7 +77,10 @@ class InstanceTracker:
             return self._tracker.fields(value, where, names + ["__dict__"] * has_dict)
         if not has_dict or not (is_mutable(cls) or cls is types.SimpleNamespace):
             return reads.Identical(where.path, value)
-        if isinstance(value, Optimizer):
+        if not is_model and _shares_attributes(value):
+            return self._tracker.fields(value, where, ["__dict__"])
+        is_optimizer = isinstance(value, Optimizer) and plain_optimizers(value) == [value]
+        if is_optimizer:
             update_optimizer(value)
         is_outermost = isinstance(value, nn.Module) and not where.in_module
         swaps = self._swaps(value, where.path) if is_outermost else []
@@ -83,13 +93,17 @@ class InstanceTracker:
             self._module(value, followed, where)
             for swap in swaps:
                 self._swap(*swap)
-        elif isinstance(value, Optimizer):
+        elif is_optimizer:
             self.optimizers.append(read)
             self._tracker.read_attribute(followed, "param_groups", live=True)
             if not isinstance(value, torch.optim.LBFGS):  # it steps outside, and its history grows
                 self._tracker.read_attribute(
                     followed, "state", role=Role.OPTIMIZER, group=where.path
                 )
+        elif isinstance(value, Optimizer):  # a wrapper, which may hold the same groups and state
+            for name, member in followed.before.items():
+                if isinstance(member, Optimizer):
+                    self._tracker.read_attribute(followed, name)
         if is_container or _has_own_getattribute(cls) or not is_mutable(cls):
             self._read_all(followed)
         if is_mutable(cls) and cls not in self._hooked:
@@ -172,7 +186,8 @@ class InstanceTracker:
             for value in followed.before.values():
                 is_few = type(value) in (list, tuple) and len(value) < _FEW
                 values += value if is_few else [value]
-        return list({id(value): value for value in values if isinstance(value, Optimizer)}.values())
+        found = (each for v in values if isinstance(v, Optimizer) for each in plain_optimizers(v))
+        return list({id(each): each for each in found}.values())
 
 
 def _frozen(module: nn.Module, path: str) -> Read:

@@ -390,10 +390,10 @@ def test_lbfgs_is_refused_and_its_closure_compiles():
 def _wrapped_in_ddp():
     model, opt = with_sgd(nn.parallel.DistributedDataParallel(mlp()))
     with pytest.raises(spmd.TraceError, match="Pass the plain model"):
-        eager()(train)(model, opt, *regression(0, 0))
+        eager(parallel_mode=spmd.DTensorExpandMode())(train)(model, opt, *regression(0, 0))
 
 
-def test_a_model_wrapped_in_ddp_is_refused(ranks):
+def test_a_model_wrapped_in_ddp_is_refused_where_the_result_is_not_ddps(ranks):
     ranks(2).run(_wrapped_in_ddp)
 
 

@@ -116,6 +116,8 @@ class Functions(TorchFunctionMode):
         name = getattr(fn, "__name__", "")
         if fn in _FROM_LISTS and args and _holds_tensors(args[0]):
             return _stacked(*args, **kwargs)
+        if fn in _FROM_LISTS and args and _holds_sizes(args[0]):
+            return _of_sizes(*args, **kwargs)
         if kwargs.get("generator") and (drawn := self._drawn(fn, args, kwargs)) is not None:
             return drawn
         if name.startswith(("_f", "one_hot")) and (decomposed := decomposition(name)):
@@ -305,6 +307,16 @@ def _stacked(data: Any, dtype: Any = None, device: Any = None, **options: Any) -
 
     result = stack(data).to(device=device or torch.get_default_device(), dtype=dtype)
     return result.requires_grad_(options.get("requires_grad", False))
+
+
+def _holds_sizes(data: Any) -> bool:
+    return {*map(type, tracing.tree_leaves(data))} - {int} == {torch.SymInt}
+
+
+def _of_sizes(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    """In place of `torch.tensor` on symbolic sizes, which would make constants of them."""
+    each = tracing.tree_map(lambda n: torch.full((), n, dtype=torch.int64, device=device), data)
+    return _stacked(each, dtype, device, **options)
 
 
 def _listed(tensor: Tensor) -> list[Any]:

@@ -197,7 +197,7 @@ class FrameWatcher:
             if now is math:
                 wanted = lazy_math()
             elif name in self._shadows and (now is MISSING or now is self._shadows[name]):
-                is_type = name in ("float", "int") and name not in only_called
+                is_type = name in ("float", "int", "range") and name not in only_called
                 wanted = MISSING if is_type else self._shadows[name]
             if wanted is not now:
                 undo[name] = now

@@ -71,6 +71,10 @@ def store_more(container: Any, _: None, items: list[Any]) -> None:
     (container.update if isinstance(container, set) else container.extend)(items)
 
 
+def store_more_at(mapping: Any, key: Any, items: list[Any]) -> None:
+    mapping[key].extend(items)
+
+
 def replace(read: Read, value: Any) -> None:
     """Stores `value` in the place that the read came from, if that place is mutable."""
     parent = read.parent

@@ -17,7 +17,7 @@ import queue
 import threading
 import types
 import weakref
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context, ContextVar
 from dataclasses import replace
@@ -40,7 +40,7 @@ from spmd.capture.python.hooks import multi_grad_copy, multi_grad_parts
 from spmd.capture.python.mutations import Change, DictSnapshot, ItemsSnapshot, Snapshot
 from spmd.capture.python.namespaces import NamespaceTracker
 from spmd.capture.python.objects import InstanceTracker
-from spmd.capture.python.proxies import LAZY_MATH, AppendProxy, LookupProxy, OpaqueProxy
+from spmd.capture.python.proxies import LAZY_MATH, AppendProxy, ListsProxy, LookupProxy, OpaqueProxy
 from spmd.capture.python.reads import MISSING, Read, Where
 from spmd.capture.python.scalars import is_number
 from spmd.capture.python.tracking import Found, Tracker
@@ -80,6 +80,11 @@ def _is_plain_data(value: Any) -> bool:
     return all(type(leaf) in kinds for leaf in tracing.tree_leaves(value))
 
 
+def _holds_lists(value: Any) -> bool:
+    is_table = type(value) is defaultdict and value.default_factory is list
+    return is_table and all(type(each) is list for each in value.values())
+
+
 class ObjectTracker(Tracker):
     def __init__(
         self,
@@ -98,6 +103,7 @@ class ObjectTracker(Tracker):
         self._shadows: dict[Any, Any] = LAZY_MATH | shadows  # what the step gets for a function
         self._draws = draws
         self._append_proxies: list[tuple[Read, AppendProxy, Where]] = []
+        self._lists_proxies: list[tuple[Read, ListsProxy, Where]] = []
         self._arrays: list[tuple[Read, Any]] = []
         self._hook_cells: dict[int, types.CellType] = {}
 
@@ -154,6 +160,8 @@ class ObjectTracker(Tracker):
         self.namespaces.follow_class(type(value))
         if id(value) in self._registries and where.path not in self._hints.needed:
             return self._registry(value, where.path)
+        if _holds_lists(value) and (lists := self._lists(value, where)):
+            return lists
         if isinstance(value, dict):
             is_plain = type(value) is dict and _is_ordinary(where)
             return (is_plain and self._opaque(value, where, len(value))) or self._dict(value, where)
@@ -239,6 +247,17 @@ class ObjectTracker(Tracker):
         log = AppendProxy(type(value), touched, length)
         self._append_proxies.append((read, log, where))
         return self.register(read, log)
+
+    def _lists(self, table: Any, where: Where) -> Found | None:
+        """Its keys come and go, as logging clears it, so it starts out opaque."""
+        if where.fixed or where.path in self._hints.needed or not _is_ordinary(where):
+            return None
+        parts: Any = lambda other: () if _holds_lists(other) else None  # noqa: E731
+        read = reads.Fields(where.path, table, parts, mutable=True)
+        read.volatile = where.volatile
+        proxy = ListsProxy(self._retrace_on_use(where.path))
+        self._lists_proxies.append((read, proxy, where))
+        return self.register(read, proxy)
 
     def _retrace_on_use(self, path: str) -> Callable[[], NoReturn]:
         def touched() -> NoReturn:
@@ -470,6 +489,14 @@ class ObjectTracker(Tracker):
                 changes += [Change(read, mutations.store_entry, k, v, where) for k, v in log.added]
             elif log.added:
                 changes.append(Change(read, mutations.store_more, None, log.added, where))
+        for read, lists, where in self._lists_proxies:
+            for key, value in lists.stored.items():
+                if key not in lists.logs:
+                    changes.append(Change(read, mutations.store_entry, key, value, where))
+                elif id(read.value.get(key, lists.logs)) in self.known:  # the step has it twice
+                    lists.touched()
+                else:
+                    changes.append(Change(read, mutations.store_more_at, key, value.added, where))
         return changes
 
     def restore(self) -> None:

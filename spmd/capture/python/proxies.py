@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import builtins
+import dis
 import functools
 import math
+import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, NoReturn
@@ -70,6 +73,27 @@ class AppendProxy(OpaqueProxy):
         if self.kind is not dict:
             self.touched()
         self.added.append((key, value))
+
+
+class ListsProxy(OpaqueProxy):
+    """Replaces a `defaultdict(list)`, such as one of metrics, whose lists the step only adds to."""
+
+    __slots__ = ("logs", "stored")
+
+    def __init__(self, touched: Callable[[], NoReturn]) -> None:
+        super().__init__(defaultdict, touched)
+        self.logs: dict[Any, AppendProxy] = {}
+        self.stored: dict[Any, Any] = {}  # by each key that was used: its new value, or its log
+
+    def __getitem__(self, key: Any) -> Any:
+        if key not in self.stored:
+            self.stored[key] = self.logs[key] = AppendProxy(list, self.touched, self.touched)
+        return self.stored[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self.logs.get(key, value) is not value:
+            self.touched()
+        self.stored[key] = value
 
 
 class _Lookups:
@@ -151,6 +175,21 @@ def _len(value: Any) -> Any:
     return value.size(0) if isinstance(value, torch.Tensor) and value.dim() else len(value)
 
 
+def _range(*args: Any) -> range:
+    """A loop over chunks of a symbolic size is guarded on their number, and not on the size."""
+    if [*map(type, args)] == [int, torch.SymInt, int] and args[2] > 1 and _is_looped_over():
+        start, stop, step = args
+        return range(start, start + step * int((stop - start + step - 1) // step), step)
+    return range(*args)
+
+
+def _is_looped_over() -> bool:
+    """Whether the range goes straight to a `for`, so that nothing can read its `stop`."""
+    caller = sys._getframe(2)
+    later = (each for each in dis.get_instructions(caller.f_code) if each.offset > caller.f_lasti)
+    return next(later).opname == "GET_ITER"
+
+
 def _sqrt(value: Any) -> Any:
     is_size = type(value) in (torch.SymInt, torch.SymFloat)
     return torch.sym_sqrt(value) if is_size else lazily(math.sqrt, value)  # type: ignore[attr-defined]
@@ -195,6 +234,7 @@ LAZY_BUILTINS = {
     "len": _len,
     "max": _lazy(builtins.max),
     "min": _lazy(builtins.min),
+    "range": _range,
 }
 
 

@@ -1,0 +1,161 @@
+"""The trainer's `Accelerator`, which wraps nothing in DDP and counts batches in place of ranks.
+
+Ranks that share a batch are one process to it. Inside the step, so are ranks that join theirs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import recursively_apply
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers.trainer_utils import seed_worker
+
+import spmd
+
+
+class Processes(NamedTuple):
+    """This rank and one rank for each other batch."""
+
+    size: int
+    index: int  # type: ignore[assignment]
+    group: dist.ProcessGroup | None  # None if they are all ranks, or one
+
+
+def _processes(colours: list[Hashable]) -> Processes:
+    """The ranks that have this rank's colour. Collective."""
+    groups = [[r for r, c in enumerate(colours) if c == each] for each in dict.fromkeys(colours)]
+    rank = dist.get_rank()
+    ours = next(each for each in groups if rank in each)
+    group = dist.new_subgroups_by_enumeration(groups)[0] if 1 < len(ours) < len(colours) else None
+    return Processes(len(ours), ours.index(rank), group)
+
+
+class CompiledOptimizer(AcceleratedOptimizer):
+    """The trainer's loop calls `step` itself, with no method in between to override."""
+
+    compiled_update: Callable[[], None] | None = None
+
+    def step(self, closure: Any = None) -> None:
+        if self.compiled_update is None or closure is not None or torch.compiler.is_compiling():
+            super().step(closure)
+        else:
+            self.compiled_update()
+
+
+class SpmdAccelerator(Accelerator):
+    def follow(self, mode: spmd.ParallelMode) -> None:
+        self.data_ranks = self.step_ranks = Processes(1, 0, None)
+        self._joined = [0]  # the batches that the step sees as one
+        self.is_first_copy = True  # of the ranks that have this batch
+        if self.state.num_processes == 1:
+            return
+        places: list[Any] = [None] * self.state.num_processes
+        dist.all_gather_object(places, (mode.data_rank, mode.joined_ranks.index(dist.get_rank())))
+        batches, parts = zip(*places, strict=True)
+        copies: list[Hashable] = [batches[:r].count(batch) for r, batch in enumerate(batches)]
+        self.is_first_copy = copies[dist.get_rank()] == 0
+        self.data_ranks = self.step_ranks = _processes(copies)
+        self._joined = [batches[rank] for rank in mode.joined_ranks]
+        if len(self._joined) > 1:
+            self.step_ranks = _processes(list(zip(copies, parts, strict=True)))
+        if self.shares_batches:  # the dispatcher would deal rows out to all ranks
+            self.dataloader_config.dispatch_batches = False
+
+    @property
+    def shares_batches(self) -> bool:
+        return self.data_ranks.size < self.state.num_processes
+
+    @property
+    def _processes(self) -> Processes:
+        return self.step_ranks if torch.compiler.is_compiling() else self.data_ranks
+
+    @property
+    def num_processes(self) -> int:
+        return self._processes.size
+
+    @property
+    def process_index(self) -> int:
+        return self._processes.index
+
+    @property
+    def device(self) -> torch.device:
+        device = super().device  # a move to "cpu:0" would copy a tensor that is on the CPU
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    def prepare_model(
+        self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> nn.Module:
+        return super().prepare_model(model, device_placement, evaluation_mode=True)
+
+    def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
+        optimizer = super().prepare_optimizer(optimizer, device_placement)
+        optimizer.__class__ = CompiledOptimizer
+        return optimizer
+
+    def prepare_data_loader(self, data_loader: DataLoader, *args: Any, **kwargs: Any) -> Any:
+        seed: Any = data_loader.worker_init_fn
+        if getattr(seed, "func", None) is seed_worker:  # a collator may draw random numbers
+            data_loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
+        return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def backward(self, loss: Tensor, **kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            raise spmd.SpmdError(
+                "accelerator.backward was called outside the compiled step, where no gradient "
+                "would be reduced.\n  Call it in the body of your Trainer's `training_step`, or "
+                "compute the whole loss in `compute_loss`."
+            )
+        super().backward(loss, **kwargs)
+
+    def gather(self, tensor: Any) -> Any:
+        size, _, group = self._processes
+        if group is None:
+            return super().gather(tensor) if size > 1 else tensor
+
+        def gather(each: Tensor) -> Tensor:
+            rows = torch.atleast_1d(each).contiguous()
+            gathered = [torch.empty_like(rows) for _ in range(size)]
+            dist.all_gather(gathered, rows, group)
+            return torch.cat(gathered)
+
+        return recursively_apply(gather, tensor, error_on_other_type=True)
+
+    def sum_over_joined(self, count: Any) -> Any:
+        """From the count of this rank's batch to that of the batch which the step sees."""
+        if len(self._joined) == 1:
+            return count
+        counts = self.gather(torch.as_tensor(count, device=self.device))
+        return sum(counts[index] for index in self._joined)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        try:
+            recursively_apply(lambda each: each, input_data, error_on_other_type=True)
+        except TypeError:
+            use_gather_object = True
+        if use_gather_object and not self.is_first_copy:  # objects are gathered from all ranks
+            input_data = []
+        return super().gather_for_metrics(input_data, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        size, _, group = self._processes
+
+        def reduce(each: Tensor) -> Tensor:
+            total, op = each.clone(), dist.ReduceOp.MAX if reduction == "max" else dist.ReduceOp.SUM
+            if size > 1:
+                dist.all_reduce(total, op, group)
+            return total.div_(size) if reduction == "mean" and size > 1 else total
+
+        return recursively_apply(reduce, tensor, error_on_other_type=True)
+
+    def pad_across_processes(self, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.num_processes == 1:
+            return tensor
+        return super().pad_across_processes(tensor, *args, **kwargs)

@@ -1,0 +1,105 @@
+"""The trainer's checkpoints. They are its own, but for an optimizer whose state is sharded."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+import spmd
+
+# A plain `Trainer` takes a folder with "optimizer" in its name for saved state. So it fails on such
+# a checkpoint, where it would otherwise go on with a fresh optimizer.
+SHARDS = "optimizer-shards"
+
+
+def _is_sharded(tensors: Iterable[Any]) -> bool:
+    return any(hasattr(each, "full_tensor") or getattr(each, "is_meta", False) for each in tensors)
+
+
+def _leave_out_base_weights(model: Any, state: dict[str, Any], *_: Any) -> None:
+    """peft saves its adapters, and may save embeddings, biases and whatever else is trained."""
+    ends = (getattr(model, f"get_{end}_embeddings", lambda: None)() for end in ("input", "output"))
+    kept = {id(each) for module in ends if module is not None for each in module.parameters()}
+    for key, each in model.named_parameters(remove_duplicate=False):
+        is_adapter = not model.peft_config.keys().isdisjoint(key.split("."))
+        if each.ndim > 1 and not (each.requires_grad or is_adapter or id(each) in kept):
+            state.pop(key, None)
+
+
+class Checkpoints(Trainer):
+    optimizer: Any
+    lr_scheduler: Any
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        model: nn.Module = self.model
+        if state_dict is None and _is_sharded(model.parameters()):
+            with contextlib.ExitStack() as stack:
+                if getattr(model, "peft_config", None):
+                    stack.enter_context(
+                        model.register_state_dict_post_hook(_leave_out_base_weights)
+                    )
+                state_dict = spmd.full_state_dict(model, rank0_only=not self.args.save_on_each_node)
+        super()._save(output_dir, state_dict)
+
+    def _load_weights(self, folder: str) -> bool:
+        """Unlike `load_state_dict`, this fills a meta model, and knows the names in the files."""
+        names = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
+        is_quantised = getattr(self.model, "is_quantized", False)
+        if is_quantised or not any(Path(folder, name).is_file() for name in names):
+            return False
+        spmd.load_pretrained(self.model, folder, strict=False)
+        return True
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        if not self._load_weights(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
+        if not self._load_weights(str(self.state.best_model_checkpoint)):
+            super()._load_best_model()
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        optimizer = self.optimizer.optimizer
+        values = (value for state in optimizer.state.values() for value in state.values())
+        if not _is_sharded(values):
+            super()._save_optimizer_and_scheduler(output_dir)
+            return
+        self.accelerator.wait_for_everyone()  # for rank 0, which makes the folder
+        spmd.save(Path(output_dir, SHARDS), {"optimizer": optimizer})
+        if self.args.should_save:
+            Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)  # an earlier run's
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None or not Path(checkpoint, SCHEDULER_NAME).is_file():
+            return
+        optimizer, whole = self.optimizer.optimizer, Path(checkpoint, OPTIMIZER_NAME)
+        if whole.is_file():
+            self._load_whole(optimizer, whole)
+        elif Path(checkpoint, SHARDS).is_dir():
+            spmd.load(Path(checkpoint, SHARDS), {"optimizer": optimizer}, random_state=False)
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        state = torch.load(Path(checkpoint, SCHEDULER_NAME), map_location="cpu", weights_only=True)
+        self.lr_scheduler.load_state_dict(state)
+
+    def _load_whole(self, optimizer: torch.optim.Optimizer, path: Path) -> None:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        optimizer.load_state_dict(saved)
+        # That moved the state to its parameter's device, which may be meta until the first step.
+        for group, old in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+            for parameter, index in zip(group["params"], old["params"], strict=True):
+                state = optimizer.state.get(parameter, {})
+                for key, value in state.items():
+                    if type(value) is torch.Tensor and value.is_meta:
+                        state[key] = saved["state"][index][key].to(self.args.device, value.dtype)

@@ -1,0 +1,18 @@
+"""Checks that an installed library has what an integration builds on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from importlib import metadata
+
+import spmd
+
+
+def require_attributes(package: str, tested: str, owner: type, names: Iterable[str]) -> None:
+    """An override of a method that the library lacks would never be called, with no error."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        raise spmd.SpmdError(
+            f"spmd needs {owner.__name__}.{missing[0]}, which {package} "
+            f"{metadata.version(package)} lacks.\n"
+            f"  Install a version that is tested: pip install '{package}=={tested}.*'"
+        )

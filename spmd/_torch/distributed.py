@@ -16,7 +16,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives
 from torch import Tensor
-from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
+from torch._C._distributed_c10d import (
+    _create_work_from_future,
+    _register_process_group,
+    _unregister_process_group,
+)
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import ProcessGroup, _resolve_process_group, _world
 from torch.distributed.distributed_c10d import _get_default_store as default_store
@@ -31,6 +35,24 @@ _PLANNED = "planned-"
 
 def resolve_group(name: str) -> ProcessGroup:
     return _resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def unboxed(group: torch.ScriptObject) -> ProcessGroup:
+    """The group that an op of `torch.ops.c10d` was given."""
+    return ProcessGroup.unbox(group)
+
+
+def reduction_name(op: Any) -> str | None:
+    """What the functional collectives call the reduction that such an op was given."""
+    name = dist.ReduceOp.RedOpType(op.op()).name.lower()
+    return None if name == "premul_sum" else name
+
+
+def finished_work(tensors: list[Tensor]) -> torch.ScriptObject:
+    """A handle for such an op to return, which needs no waiting."""
+    future: Any = torch.futures.Future()
+    future.set_result(tensors)
+    return _create_work_from_future(future).boxed()
 
 
 def all_gather_coalesced(group: Any, wholes: list[Tensor], shards: list[Tensor]) -> dist.Work:

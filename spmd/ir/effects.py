@@ -65,7 +65,8 @@ def _is_opaque(node: fx.Node) -> bool:
 def _is_pure(node: fx.Node) -> bool:
     if isinstance(node.target, OpOverload):
         facts = _facts(node.target)
-        return facts.is_pure and (not facts.mutates or "runtime" in node.meta)
+        is_users = "called_as" in node.meta  # what one rank could merge or move, others may not
+        return facts.is_pure and not is_users and (not facts.mutates or "runtime" in node.meta)
     is_function = node.op == "call_function" and node.target not in collectives.LOWERED
     return is_function and not _is_opaque(node)
 

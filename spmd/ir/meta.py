@@ -91,6 +91,7 @@ class NodeMeta(TypedDict, total=False):
     rows: tuple[Any, ...]  # partition. On a joined batch: how many rows each rank passed.
     placements: tuple[Any, ...]  # partition. On an input that the user has sharded.
     mesh: Any  # modes. The `DeviceMesh` of those placements.
+    called_as: str  # partition, passes. On a call of `torch.distributed`, which never moves.
     traced_from: Origin  # users of `spmd.fx`
 
     # Partition ->

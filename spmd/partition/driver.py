@@ -14,6 +14,7 @@ from torch.distributed.tensor import Partial, Replicate
 
 from spmd import ir
 from spmd._torch.tracing import graph_module
+from spmd.ir.collectives import group_of
 from spmd.partition.accumulation import accumulate_shards, fully_sharded
 from spmd.partition.axis import Axis
 from spmd.partition.call import user_line
@@ -26,7 +27,7 @@ from spmd.partition.ragged import ragged_problem
 from spmd.partition.refine import refine
 from spmd.partition.reshard import lower, reshard
 from spmd.partition.tensor.search import search
-from spmd.partition.user_collectives import check_user_collectives
+from spmd.partition.user_collectives import settle_user_collectives
 
 
 @dataclass
@@ -47,8 +48,8 @@ class Partitioned:
 
 def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
-    check_user_collectives(gm.graph, axes)
     graph = ir.copy_graph(gm.graph)
+    settle_user_collectives(graph, axes)
     axes, hints = search(graph, axes)
     is_whole = gm.meta.get("whole_gradients") or "is_aligned" in gm.meta
     scattered = frozenset() if is_whole else fully_sharded(graph, axes)
@@ -60,6 +61,8 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     reshards = [(node.meta["reshard"], user_line(node)) for node in nodes]
     lower(local, axes)
     for name, node in plan.fallbacks.items():
+        if group_of(node):  # the user has asked for whole values
+            continue
         warnings.warn(
             f"spmd cannot run {name} on shards here, so every rank gathers its inputs and computes "
             f"all of it.{user_line(node)}",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import operator
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -29,6 +30,7 @@ from spmd.ir.sizes import Symbolic
 from spmd.partition.divergence import state_nodes, update_nodes
 from spmd.runtime.compiler import Options, partition_step
 from spmd.runtime.program import Program
+from spmd.runtime.user_collectives import Messages
 from spmd.state import is_distributed
 
 aten = torch.ops.aten
@@ -58,6 +60,10 @@ SAME_UPDATE = (
 def digest(value: Any) -> int:
     data = value if isinstance(value, bytes) else repr(value).encode()
     return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
+
+
+def xor(digests: Iterable[int]) -> int:
+    return functools.reduce(operator.xor, digests, 0)
 
 
 class _Inputs:
@@ -141,6 +147,7 @@ class Agreement:
         self._of_all = _Inputs(range(control.size))
         self._of_group, self._batch = _Inputs(group), _Inputs(group)
         self._parameters = _Parameters()
+        self._messages = Messages(captured)
         self._trained: list[str] = []
         self._ops: list[str] = []
         self._update: list[str] = []
@@ -206,6 +213,10 @@ class Agreement:
         late = [each.read() for each in checksums.pending if each.peers == self._batch.peers]
         lines = [each.lines(values, thorough=False) for each in (self._batch, self._of_group)]
         return digest([lines, self._baked, late])
+
+    def balance(self, values: list[Any]) -> int:
+        """The ranks' numbers cancel if the step's own collectives have sizes that fit together."""
+        return xor(map(digest, self._messages(values)))
 
     def groups_agree(self, fingerprints: list[int]) -> bool:
         return all(len({fingerprints[rank] for rank in group}) == 1 for group in self._groups)
@@ -292,6 +303,8 @@ class Agreement:
         fix += f" {SAME_UPDATE}" if captured.path.checks or captured.choices else ""
         peers = staged.peers if staged else ()
         collectives = _compare(step, lines, "would communicate otherwise", fix, peers)
+        if xor(row[0] for row in channel().exchange(step, [self.balance(values)])):
+            self._messages.check(step, values)
         paths = [captured.leaves[expr][0].path for expr in captured.shared]
         baked = self._of_all.constants, self._ops if self._is_one_device else self._update
         self._fixed = digest([program.kinds, self._trained, collectives, baked, paths])

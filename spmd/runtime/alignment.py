@@ -24,6 +24,7 @@ from spmd.capture.unused import UNUSED
 from spmd.ir import Role
 from spmd.ir.blocks import block
 from spmd.ir.branches import hold, is_shared, no_gradient
+from spmd.ir.collectives import group_of, wait
 from spmd.ir.nodes import ancestors, insert_op, phase
 
 aten = torch.ops.aten
@@ -81,7 +82,7 @@ def spans_of(graph: fx.Graph) -> list[Span]:
             waiting.append(node)
         elif _is_view(node) or "origin" not in node.meta:
             waiting.append(node)
-        elif phase(node) == "update" or ir.is_write(node) or _is_unused(node):
+        elif phase(node) == "update" or ir.is_write(node) or _is_unused(node) or group_of(node):
             span, waiting = None, []
         else:
             origin = node.meta["origin"]
@@ -149,7 +150,8 @@ def align(gm: fx.GraphModule, merged: Sequence[Span], gathers: bool) -> None:
     numbers: dict[tuple[str, int], int] = {}  # the same for a block's forward and backward spans
     # Marks that stay put as nodes move: around each span, and before each shared value.
     edges = {i: [_mark(span.nodes[0]), _mark(span.nodes[-1].next)] for i, span in own.items()}
-    ends = [_mark(node) for node in (*shared, _end(graph))]
+    starts = [node.all_input_nodes[0] if node.target is wait else node for node in shared]
+    ends = [_mark(node) for node in (*starts, _end(graph))]
     for node in reversed(list(graph.nodes)):
         if _is_unused(node) and node.users:
             min(node.users).prepend(node)

@@ -23,6 +23,7 @@ from spmd.comm.failures import describe, rebuild
 from spmd.comm.mesh import ranks_along
 from spmd.errors import OtherBranch, RankError
 from spmd.ir.branches import expect, is_shared
+from spmd.ir.collectives import wait
 from spmd.modes import ParallelMode
 from spmd.modes.base import StrategyMode
 from spmd.runtime import alignment
@@ -38,6 +39,7 @@ class Route:
     updates: int  # a digest of the parameters that it updates
     shared: int  # and of what it shares with other ranks
     skips_in_python: bool = False
+    has_collectives: bool = False  # of the step's own, whose sizes may follow from its checks
     spans: list[Any] = field(default_factory=list)
     usage: int = 0  # a digest of how it uses the parameters, whatever other ranks do
     company: int = 0  # one of all ranks' usages that it was made for, or 0 if those are equal
@@ -142,6 +144,7 @@ class Branching:
                     plan = digest(
                         [route.updates, route.shared, route.skeleton, route.skips_in_python]
                     )
+                    plan += channel().rank * route.has_collectives  # so that a guess is checked
                     is_open = bool(self._open(route.checks)) or route.skips_in_python
                     row = [*route.summary, 1, is_open, plan]
                 rows = channel().exchange(self._name, row)
@@ -227,6 +230,7 @@ class Branching:
         updates = digest(sorted(written.intersection(trained)))
         path = captured.path
         route = Route(path.checks, captured.rounds, updates, digest(shared), path.skips_in_python)
+        route.has_collectives = bool(graph.find_nodes(op="call_function", target=wait))
         if self._aligns:
             spans, names = alignment.spans_of(graph), set(trained)
             route.spans = [span.described() for span in spans]

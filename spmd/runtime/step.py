@@ -28,7 +28,7 @@ from spmd.errors import PartitionError, RankError, SpmdError
 from spmd.ir import Role
 from spmd.modes import ParallelMode
 from spmd.runtime import unreduced
-from spmd.runtime.agreement import Agreement, digest
+from spmd.runtime.agreement import Agreement, digest, xor
 from spmd.runtime.batches import Batches, Position, describe, positions
 from spmd.runtime.branches import Branching, Route
 from spmd.runtime.buffers import BufferPool
@@ -238,7 +238,7 @@ class Step:
         except Exception:  # negotiating meets it again, and tells the other ranks
             match, message = None, []
         counts = shard_counts.written, shard_counts.serialised
-        numbers = [*(message or [0] * 8), *counts, bool(last)]
+        numbers = [*(message or [0] * 9), *counts, bool(last)]
         rows = control.exchange(self._name, numbers)
         if rows.count(numbers) < len(rows):
             shard_counts.check_written([row[-3] for row in rows])
@@ -253,6 +253,8 @@ class Step:
 
     @staticmethod
     def _if_all_agree(match: _Match | None, rows: list[list[int]]) -> _Match | None:
+        if xor(row[8] for row in rows):
+            return None
         if rows.count(rows[0]) == len(rows):
             return match
         if match is None or not all(row[:2] == rows[0][:2] for row in rows):
@@ -289,7 +291,8 @@ class Step:
         fingerprint = entry.agreement.fingerprint(values) if size > 1 else 0
         fingerprint += channel().interruptions  # one during the exchange outdates the match
         of_group = entry.agreement.group_fingerprint(values)
-        return match, [1, fingerprint, shapes, even_shapes, of_group, *entry.route.summary]
+        summary, balance = entry.route.summary, entry.agreement.balance(values)
+        return match, [1, fingerprint, shapes, even_shapes, of_group, *summary, balance]
 
     def _negotiate(self, arguments: dict[str, Any], positional: int) -> _Match:
         """Some rank needs a new program or has new tensors. All go on, or all raise."""

@@ -8,12 +8,10 @@ from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
 from spmd._torch import tracing
-from spmd._torch.distributed import functional
 from spmd.capture.aten import recurrent
 from spmd.capture.aten.arithmetic import Arithmetic
 from spmd.capture.aten.attention import ATTENDING, call_attending
@@ -38,7 +36,6 @@ _INERT = {
 }
 _FROM_LISTS = (torch.tensor, torch.as_tensor)
 _MOST_DRAWN = 256  # each number becomes an input of the graph
-_REDUCTIONS = {"SUM": "sum", "AVG": "avg", "MAX": "max", "MIN": "min", "PRODUCT": "product"}
 
 
 class Functions(TorchFunctionMode):
@@ -78,7 +75,6 @@ class Functions(TorchFunctionMode):
             Tensor.__index__: lambda t: operator.index(self._item(t)),
             Tensor.__repr__: lambda t, **_: tape.text(t, repr),
             Tensor.__format__: lambda t, spec: tape.text(t, lambda value: format(value, spec)),
-            dist.all_reduce: self._all_reduce,
             **dict.fromkeys((Tensor.numpy, Tensor.__array__), self._refuse_read),
             **dict.fromkeys((torch.equal, Tensor.equal), self._equal),
             **dict.fromkeys((torch.allclose, Tensor.allclose), self._allclose),
@@ -278,19 +274,6 @@ class Functions(TorchFunctionMode):
                 "gives a tensor's .data another shape, dtype or device", "Do that between calls."
             )
         self._recorder.rebind(tensor, data)
-
-    def _all_reduce(
-        self, tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, async_op: bool = False
-    ) -> None:
-        kinds = [name for key, name in _REDUCTIONS.items() if op == getattr(dist.ReduceOp, key)]
-        if async_op or not kinds:
-            self._origins.refuse(
-                "calls all_reduce with async_op=True or a bitwise reduction",
-                "Use a plain all_reduce of a sum, average, product, minimum or maximum.",
-            )
-        data = tensor.detach()
-        name = (group or dist.group.WORLD).group_name  # type: ignore[union-attr]
-        data.copy_(functional.wait_tensor(functional.all_reduce(data, kinds[0], name)))
 
 
 def _holds_tensors(data: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import fx
 from spmd._torch import tracing
 from spmd._torch.autograd import has_own_backward
 from spmd._torch.ops import schema
-from spmd.capture.aten import functionalize
+from spmd.capture.aten import collectives, functionalize
 from spmd.capture.aten.builder import (
     CPU,
     Builder,
@@ -206,10 +206,7 @@ class Recorder(tracing.DispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace == "c10d":
-            self._origins.refuse(
-                f"calls the collective {op.overloadpacket.__name__}",
-                "Only all_reduce and torch's functional collectives may be called inside a step.",
-            )
+            return collectives.record(self, self._origins, op, args, kwargs)
         if "sparse" in op.name():
             self._origins.refuse(
                 "makes a sparse tensor", "Use dense ones: for an embedding, sparse=False."

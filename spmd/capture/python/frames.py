@@ -58,7 +58,17 @@ _MODEL_CODE = tuple(
 )
 # The parts of torch whose Python maths handles hyperparameters.
 _HYPERPARAMETER_CODE = (TORCH + "optim", os.path.join(TORCH, "nn", "utils", "clip_grad"))
-_SAVE = inspect.unwrap(torch.save).__code__
+_OF_OBJECTS = "all_gather_object gather_object broadcast_object_list scatter_object_list"
+_REFUSED = {
+    inspect.unwrap(torch.save).__code__: ("saves a file", OUTSIDE),
+    **{
+        inspect.unwrap(getattr(torch.distributed, name)).__code__: (
+            f"calls {name}, which passes Python objects between ranks",
+            "Pass tensors, with all_gather or broadcast, or call it outside the step.",
+        )
+        for name in f"{_OF_OBJECTS} send_object_list recv_object_list".split()
+    },
+}
 
 
 def is_watched() -> bool:
@@ -177,7 +187,7 @@ class FrameWatcher:
         name = code.co_filename
         if self._origins.is_followed(name) or name.startswith(_HYPERPARAMETER_CODE):
             return global_names(code)
-        if name.startswith((*_IGNORED_CODE, *_MODEL_CODE)) or code is _SAVE:
+        if name.startswith((*_IGNORED_CODE, *_MODEL_CODE)) or code in _REFUSED:
             return set(), set()
         return None
 
@@ -186,8 +196,8 @@ class FrameWatcher:
         if code.co_filename.startswith(_IGNORED_CODE):
             self.ignored_frame = frame
             self._pause.enter_context(self._importing())
-        elif code is _SAVE:
-            self._origins.refuse("saves a file", OUTSIDE)
+        elif not used and code in _REFUSED:
+            self._origins.refuse(*_REFUSED[code])
         elif (id(code), id(names)) not in self._entered:
             self._entered.add((id(code), id(names)))
             self._on_first_call(frame, used)

@@ -64,6 +64,7 @@ class Origins:
         home = [*getattr(package, "__path__", ()), getattr(package, "__file__", None)]
         self._home = tuple(p for p in home if p and not (p + os.sep).startswith((OURS, TORCH)))
         self.is_users = functools.cache(self._is_users)
+        self._caller = id(_innermost(self.is_users))  # the user's frame that calls the step
 
     def _is_users(self, filename: str) -> bool:
         return filename.startswith(self._home) or not filename.startswith(_LIBRARIES)
@@ -101,10 +102,10 @@ class Origins:
             self.timeline.append(Event(kind, module, len(self.modules)))
 
     def _current_line(self) -> str:
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and not self.is_users(frame.f_code.co_filename):
-            frame = frame.f_back
-        if frame is None:
+        frame = _innermost(self.is_users)
+        if id(frame) == self._caller:  # the whole step is a library's, as in a trainer
+            frame = _innermost(self.is_followed)
+        if frame is None or id(frame) == self._caller:
             return ""
         place = id(frame.f_code), frame.f_lasti  # hashing code, or finding its line, is slow
         if place not in self._sources:
@@ -142,6 +143,13 @@ class Origins:
         """Raises `reason`, and keeps it in case the step catches it."""
         self.stopped = self.stopped or reason
         raise reason
+
+
+def _innermost(is_wanted: Callable[[str], bool]) -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and not is_wanted(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def calling_frame(*skipped: str) -> FrameType:

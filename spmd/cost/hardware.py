@@ -8,7 +8,7 @@ import os
 import re
 import sys
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ else:
     import tomli as tomllib
 
 _MOST_FILE_BYTES = 2**20
+_RESERVED_BYTES = 3 * 2**30  # of a GPU: CUDA's context, NCCL's buffers and the allocator's slack
 
 
 @dataclass(frozen=True)
@@ -64,24 +65,37 @@ class Hardware:
     def node_size(self) -> int | None:
         return self.network[0].ranks
 
+    @property
+    def usable_memory(self) -> int:
+        """What tensors may take."""
+        return self.memory - min(_RESERVED_BYTES, self.memory // 8) * (self.device_type == "cuda")
 
-def _dgx(name: str, flops: tuple[float, ...], hbm: float, link: float, card: float) -> Hardware:
-    half, single, double = (each * 1e12 for each in flops)
+    def with_tf32(self) -> Hardware:
+        """With float32 products on the tensor cores, where that rate is known."""
+        rate = self.flops.get("tf32", self.flops["float32"])
+        return replace(self, flops={**self.flops, "float32": rate})
+
+
+def _dgx(
+    name: str, mebibytes: int, flops: tuple[float, ...], hbm: float, link: float, card: float
+) -> Hardware:
+    dtypes = "bfloat16", "float16", "tf32", "float32", "float64"
     return Hardware(
         name,
         "the vendor's published figures",
-        memory=80 * 10**9,
+        memory=mebibytes * 2**20,
         memory_bandwidth=hbm,
-        flops={"bfloat16": half, "float16": half, "float32": single, "float64": double},
+        flops={dtype: rate * 1e12 for dtype, rate in zip(dtypes, flops, strict=True)},
         network=(Level(8, Link(link, 5e-6)), Level(None, Link(card, 15e-6))),
     )
 
 
-# The 80 GB SXM parts, eight to a machine with a network card for each. Rates are dense, and for one
-# direction. The latencies and the efficiency are assumptions.
+# The SXM parts, eight to a machine with a network card for each. Memory is what nvidia-smi shows.
+# Rates are dense, and for one direction. The latencies and the efficiency are assumptions.
 BUILT_IN = {
-    "a100": _dgx("A100 80GB SXM", (312, 19.5, 19.5), 2.039e12, 300e9, 25e9),
-    "h100": _dgx("H100 SXM", (989, 67, 67), 3.35e12, 450e9, 50e9),
+    "a100": _dgx("A100 80GB SXM", 81_920, (312, 312, 156, 19.5, 19.5), 2.039e12, 300e9, 25e9),
+    "h100": _dgx("H100 SXM", 81_559, (989, 989, 495, 67, 67), 3.35e12, 450e9, 50e9),
+    "h200": _dgx("H200 SXM", 143_771, (989, 989, 495, 67, 67), 4.8e12, 450e9, 50e9),
 }
 
 _CPU = Hardware("a CPU core", "assumptions", 2**33, 1e10, {"float32": 8e10}, (), 1.0, 0.0, "gloo")
@@ -109,13 +123,13 @@ def resolve(given: Any) -> Hardware | None:
     if given is None or isinstance(given, Hardware):
         return given
     if not isinstance(given, str | os.PathLike):
-        raise TypeError(f'`hardware` must be "a100", "h100" or a TOML file, not {given!r}.')
+        raise TypeError(f"`hardware` must be {', '.join(BUILT_IN)} or a TOML file, not {given!r}.")
     if isinstance(given, str) and given.lower() in BUILT_IN:
         return BUILT_IN[given.lower()]
     if not os.path.isfile(given):
         raise ValueError(
             f"`hardware` is {os.fspath(given)!r}, which is no file. "
-            f"The built-in names are {' and '.join(BUILT_IN)}."
+            f"The built-in names are {', '.join(BUILT_IN)}."
         )
     path = Path(given)
     try:
@@ -196,7 +210,7 @@ def _levels(given: Any) -> tuple[Level, ...]:
 
 def _described(table: dict[str, Any], path: Path) -> Hardware:
     _table(table, "", _NEEDED, _OPTIONAL)
-    flops = _table(table["flops"], "flops.", ["float32"], set(DTYPES) - {"float32"})
+    flops = _table(table["flops"], "flops.", ["float32"], {*DTYPES, "tf32"} - {"float32"})
     options = {key: table[key] for key in _OPTIONAL if key in table}
     if "op_latency" in options:
         options["op_latency"] = _quantity(options["op_latency"], "op_latency", _TIMES, "5 us")

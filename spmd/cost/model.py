@@ -101,6 +101,14 @@ class CostModel:
 
         return {node: sum(map(seconds, each)) for node, each in parts.items()}
 
+    def ideal_seconds(self, node: fx.Node) -> float:
+        """What the node's floating-point operations take at the device's full rate."""
+        rates, works = (
+            self.hardware.flops,
+            (work_of(n, True, True) for n in (node, *products(node))),
+        )
+        return sum(w.flops / rates.get(w.dtype, rates["float32"]) for w in works if w.flops)
+
     def copy_seconds(self, nbytes: float) -> float:
         """The seconds in which a kernel reads or writes that many bytes."""
         return nbytes / (self.hardware.memory_bandwidth * self.hardware.efficiency)

@@ -212,6 +212,7 @@ class Communication:
     group: str
     nbytes: int
     device: torch.device
+    dtype: torch.dtype
 
 
 def is_functional(op: Any) -> bool:
@@ -244,15 +245,17 @@ def communications(graph: fx.Graph) -> list[Communication]:
     found = []
     for node in graph.nodes:
         if op_of(node) is start and (c := collective_of(node)):
-            found.append(Communication(node, c.kind, c.group, c.nbytes, c.device))
+            found.append(Communication(node, c.kind, c.group, c.nbytes, c.device, c.dtype))
             nbytes = c.nbytes // (len(c.rows[0]) if c.rows else 1)
-            found += [Communication(node, "all_reduce", g, nbytes, c.device) for g in c.then]
+            found += [
+                Communication(node, "all_reduce", g, nbytes, c.device, c.dtype) for g in c.then
+            ]
         elif (group := group_of(node)) is not None:
             values = [_tensors(each) for each in (node, *node.all_input_nodes)]
             nbytes = max(sum((largest(v.numel()) or 0) * v.itemsize for v in vs) for vs in values)
-            device = next((v.device for v in values[0]), torch.device("cpu"))
+            first = next(iter(values[0]), torch.empty(0, dtype=torch.uint8, device="cpu"))
             kind = READ_IN_FLIGHT.get(node.target) or node.target.overloadpacket.__name__
-            found.append(Communication(node, kind, group, nbytes, device))
+            found.append(Communication(node, kind, group, nbytes, first.device, first.dtype))
     return found
 
 

@@ -83,14 +83,14 @@ def plan(
         args: What one rank would pass. Tensors and models may be on the meta device.
         kwargs: Likewise.
         world_size: The number of ranks.
-        hardware: "a100", "h100" or the path of a TOML file. By default this machine is measured.
+        hardware: "a100", "h100", "h200" or a TOML file. By default this machine is measured.
         exact: Compile every block of a deep model, where a few would stand for all.
     """
     with planner_for(train_step, args, kwargs, world_size, hardware, exact) as planner:
         dry_run = planner.dry_run
         step = dry_run.step
         if isinstance(step, AutoStep):
-            limit = step.limit or dry_run.costs.hardware.memory
+            limit = step.limit or dry_run.costs.hardware.usable_memory
             return Report(searched(planner, world_size, dry_run.rows * world_size, limit, 3))
         mode, budget = step.mode, step.tuning.budget
         if not isinstance(mode, StrategyMode):
@@ -99,7 +99,7 @@ def plan(
                 "whose mesh it cannot replace."
             )
         summary = planner.summarise(mode, world_size, dry_run.rows, budget)
-        limit = budget or dry_run.costs.hardware.memory
+        limit = budget or dry_run.costs.hardware.usable_memory
         return Report(facts(summary, dry_run.costs, step, mode, [dry_run.build], limit))
 
 

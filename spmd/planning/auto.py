@@ -39,8 +39,8 @@ class AutoParallel(ParallelMode):
     """Chooses the layout that is predicted to be fastest, of those that fit.
 
     Each rank passes its own rows, and the result is that of one device on all of them, as in the
-    default mode. `memory_budget` is bytes for each rank, by default all of its device's. `hardware`
-    is as in `spmd.plan`; by default the job's own devices and network are measured.
+    default mode. `memory_budget` is bytes for each rank, by default what its device can hold.
+    `hardware` is as in `spmd.plan`; by default the job's devices and network are measured.
     """
 
     def __init__(
@@ -125,7 +125,7 @@ class AutoStep(Step):
             choice = None
             if control.rank == 0:
                 dry_run.costs = costs_for(self, hardware)
-                limit = given or hardware.memory
+                limit = given or hardware.usable_memory
                 with undisturbed():
                     choice = _best(dry_run, control.size, max(rows), limit, grouped)
             fields, recomputes, limit, words = control.gather(name, choice)[0]

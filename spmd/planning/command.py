@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add = plan.add_argument
     add("model", metavar="MODEL", help="a transformers name, a folder or a config.json")
     add("--world-size", type=_count(MOST_RANKS), required=True, metavar="N", help="ranks in all")
-    add("--hardware", help="a100, h100 or a TOML file (default: measure this machine)")
+    add("--hardware", help="a100, h100, h200 or a TOML file (default: measure this machine)")
     batch = plan.add_mutually_exclusive_group().add_argument
     batch("--batch", type=_count(2**16), metavar="B", help="sequences for each rank (default: 1)")
     batch(
@@ -65,8 +65,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="of the stored state")
     dtypes = ["bfloat16", "float16", "float32"]
     add("--param-dtype", choices=dtypes, help="of the forward and backward passes, and the gathers")
+    add("--tf32", action="store_true", help="float32 products run at TF32's rate")
     add("--accumulate", type=_count(2**16), default=1, metavar="N", help="calls for each update")
-    add("--memory-budget", metavar="BYTES", help="for each rank, such as 70GB (default: all)")
+    add("--memory-budget", metavar="BYTES", help="for each rank, such as 70GB")
     add("--json", action="store_true", help="print the report as JSON, with every layout")
     add("--html", metavar="FILE", help="write the first layout's report as a page")
     return parser
@@ -74,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _plan(options: argparse.Namespace) -> tables.Facts:
     hardware = hardwares.resolve(options.hardware)
+    hardware = hardware.with_tf32() if hardware and options.tf32 else hardware
     budget = parse_budget(options.memory_budget)
     if options.html and not Path(options.html).absolute().parent.is_dir():
         raise ValueError(f"--html is {options.html!r}, whose folder does not exist.")
@@ -88,7 +90,7 @@ def _plan(options: argparse.Namespace) -> tables.Facts:
     step = Step(train_step, DTensorExpandMode(), settings, {}, 1)
     try:
         with planner_for(step, args, None, options.world_size, hardware) as planner:
-            limit = budget or planner.dry_run.costs.hardware.memory
+            limit = budget or planner.dry_run.costs.hardware.usable_memory
             return searched(planner, options.world_size, rows, limit, 1, options.accumulate)
     except Exception as error:
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))

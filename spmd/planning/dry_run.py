@@ -37,6 +37,8 @@ from spmd.runtime.step import Step, no_garbage_collection
 
 
 def costs_for(step: Step, hardware: Hardware) -> CostModel:
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        hardware = hardware.with_tf32()
     return CostModel(hardware, backends.fuses(step.options.backend))
 
 

@@ -7,10 +7,11 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from torch import fx
 
 from spmd.cost.memory import KINDS, Memory, inlined_values, is_alias, output_bytes
@@ -19,7 +20,7 @@ from spmd.ir import collectives
 from spmd.ir.blocks import BlockSpan, Label, block, spans
 from spmd.ir.collectives import Communication, communications
 from spmd.ir.effects import is_collective
-from spmd.ir.nodes import finished
+from spmd.ir.nodes import finished, tensors_in
 from spmd.pipelining.loop import Loop
 from spmd.pipelining.messages import Transfer
 from spmd.planning.summary import (
@@ -38,6 +39,10 @@ LOOP = "pipeline"  # the phase of the span that stands for a pipeline's microbat
 
 def unit_of(module: str) -> str:
     return block(module) or module
+
+
+def dtype_names(dtypes: Iterable[torch.dtype]) -> str:
+    return ", ".join(dict.fromkeys(str(each).removeprefix("torch.") for each in dtypes))
 
 
 def _label(node: fx.Node) -> Label | None:
@@ -137,7 +142,8 @@ class _Reader:
                 parts[owner] += numel * found.nbytes // whole
         about = purpose, self.spans[span].phase, _source(told)
         places = self._at[node], self._at[end], span
-        return Collective(found.kind, group, found.nbytes, *about, *places, parts, held, flying)
+        rest = parts, held, flying, None, dtype_names([found.dtype])
+        return Collective(found.kind, group, found.nbytes, *about, *places, *rest)
 
     def _module(self, node: fx.Node) -> str:
         """A gradient is reduced where the step reads it, outside the module that made it."""
@@ -175,7 +181,8 @@ def summarise_graph(
         peak = _level(memory, top, memory.peaks[top])
         left = memory.before if memory.nodes[last].op == "output" else memory.after
         after = _level(memory, last, left[last])
-        summarised.append(Span(span.phase, span.name, seconds, peak, after))
+        ideal = sum(costs.ideal_seconds(n) for n in span if "recompute" not in n.meta)
+        summarised.append(Span(span.phase, span.name, seconds, peak, after, ideal))
         first = last + 1
     held = min(sum(each.held for each in found), memory.pooled)  # gradients that lie in the arena
     summary = GraphSummary(_level(memory, 0, memory.before[0]), summarised, found)
@@ -191,5 +198,6 @@ def transfers(gm: fx.GraphModule, group: Group) -> list[Collective]:
             values: Any = node.args if is_send else [node]
             nbytes, line = sum(map(output_bytes, values)), _source(values[0])
             kind = "send" if is_send else "recv"
-            found.append(Collective(kind, group, nbytes, "update", "update", line))
+            dtype = dtype_names(t.dtype for t in tensors_in([v.meta.get("val") for v in values]))
+            found.append(Collective(kind, group, nbytes, "update", "update", line, dtype=dtype))
     return found

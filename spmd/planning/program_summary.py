@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,7 +13,7 @@ from torch import fx
 
 from spmd import backends, ir
 from spmd import state as sharded
-from spmd._torch.shapes import largest
+from spmd._torch.shapes import largest, traced_size
 from spmd.capture.python.reads import TensorRead
 from spmd.cost.memory import output_bytes
 from spmd.cost.model import CostModel, Group
@@ -25,7 +26,7 @@ from spmd.passes.context import Context, Setting
 from spmd.pipelining import schedules
 from spmd.pipelining.loop import Loop
 from spmd.pipelining.places import Kind
-from spmd.planning.graph_summary import LOOP, summarise_graph, transfers
+from spmd.planning.graph_summary import LOOP, dtype_names, summarise_graph, transfers
 from spmd.planning.summary import (
     ACTIVATIONS,
     GRADIENTS,
@@ -43,6 +44,7 @@ from spmd.runtime.executable import Executable
 from spmd.runtime.program import Program
 from spmd.state.offload_store import is_offloaded
 
+_INTEGERS = torch.int32, torch.int64
 _ROLES = {ir.Role.PARAMETER: "parameter", ir.Role.BUFFER: "buffer", ir.Role.OPTIMIZER: "optimizer"}
 
 
@@ -81,7 +83,16 @@ def summarise_program(program: Program, mode: ParallelMode, costs: CostModel) ->
         ranks = range(len(program.staged.peers))
         programs = [program if rank == own else _of_stage(program, rank, costs) for rank in ranks]
     stages = [_stage(each, rank, costs, groups) for rank, each in enumerate(programs)]
-    return ProgramSummary(list(groups.values()), stages, list(program.partitioned.fallbacks))
+    tokens = _tokens(program.partitioned.gm.graph) * mode.data_size
+    fallbacks = list(program.partitioned.fallbacks)
+    return ProgramSummary(list(groups.values()), stages, fallbacks, tokens)
+
+
+def _tokens(graph: fx.Graph) -> int:
+    """The elements of the batch's largest matrix of integers."""
+    batch = (n.meta["val"] for n, info in ir.inputs(graph).items() if info.role is ir.Role.BATCH)
+    matrices = (t for t in tensors_in(list(batch)) if t.dim() == 2 and t.dtype in _INTEGERS)
+    return max((math.prod(traced_size(n) or 0 for n in t.shape) for t in matrices), default=0)
 
 
 def _rank(mode: ParallelMode) -> int:
@@ -197,10 +208,13 @@ def _loop_tasks(
     tasks, arrived = [Task(GraphSummary(), base)], list[Collective]()
     for (verb, what), piece, values, totals in loop.held(sizes):
         if isinstance(what, schedules.Message) and verb in ("send", "receive"):
-            parts = [spec.empty(sizes, "meta").nbytes for spec in loop.parcel(what).values()]
+            parts = [spec.empty(sizes, "meta") for spec in loop.parcel(what).values()]
             kind, phase = "send" if verb == "send" else "recv", _phase(what.source)
             key = what.source, what.rank
-            message = Collective(kind, link, sum(parts), "activation", phase, line, key=key)
+            nbytes, dtype = sum(t.nbytes for t in parts), dtype_names(t.dtype for t in parts)
+            message = Collective(
+                kind, link, nbytes, "activation", phase, line, key=key, dtype=dtype
+            )
             (tasks[-1].sends if verb == "send" else arrived).append(message)
         elif isinstance(what, schedules.Task):
             level = base + bytes_of(ACTIVATIONS, values) + bytes_of(GRADIENTS, totals)

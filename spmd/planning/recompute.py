@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from spmd.planning.summary import ACTIVATIONS, GraphSummary, Ladder, Span, bytes_of
+from spmd.planning.summary import ACTIVATIONS, GraphSummary, Ladder, bytes_of
 
 
 def recomputed(
@@ -31,5 +32,5 @@ def recomputed(
     spans = []
     for span, *saved, seconds in zip(graph.spans, freed, left, added, strict=True):
         peak, after = (span.peak, span.after) - np.array([bytes_of(ACTIVATIONS, n) for n in saved])
-        spans.append(Span(span.phase, span.block, span.seconds + float(seconds), peak, after))
+        spans.append(replace(span, seconds=span.seconds + float(seconds), peak=peak, after=after))
     return GraphSummary(graph.before, spans, graph.collectives) if freed.any() else graph

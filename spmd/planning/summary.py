@@ -32,6 +32,7 @@ class Span:
     seconds: float
     peak: Bytes
     after: Bytes
+    ideal: float = 0  # its products' seconds at the device's full rate, without recomputation
 
     def plus(self, nbytes: Bytes, **changes: Any) -> Span:
         return replace(self, peak=self.peak + nbytes, after=self.after + nbytes, **changes)
@@ -54,6 +55,7 @@ class Collective:
     held: int = 0  # lasting memory for its result
     in_flight: int = 0  # the bytes of a bucket's source and scratch
     key: Hashable = None  # a message's, the same at both ends
+    dtype: str = ""
 
     @property
     def block(self) -> str:
@@ -138,6 +140,7 @@ class ProgramSummary:
     mesh: list[Group]
     stages: list[Stage]
     fallbacks: list[str]
+    tokens: int = 0  # of all ranks, in one call
     ladders: dict[str, Ladder] = field(default_factory=dict)
     recomputes: bool = False
     notes: list[str] = field(default_factory=list)

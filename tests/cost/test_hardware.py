@@ -57,7 +57,7 @@ def test_another_encoding_is_named(tmp_path, encoding, message):
 
 
 def test_an_unknown_name_lists_the_known_ones():
-    with pytest.raises(ValueError, match=r"'h10'.*a100 and h100"):
+    with pytest.raises(ValueError, match=r"'h10'.*a100, h100, h200"):
         resolve("h10")
 
 

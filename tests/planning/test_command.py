@@ -53,7 +53,7 @@ def test_the_layouts_are_printed_with_their_lines(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--hardware h200", "no file. The built-in names are a100 and h100"),
+        ("--hardware v100", "no file. The built-in names are a100, h100, h200"),
         ("--memory-budget much", "must be a number and a unit"),
         ("--html no/such/folder.html", "whose folder does not exist"),
     ],

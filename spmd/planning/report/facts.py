@@ -43,6 +43,9 @@ def facts(
     for build in builds:
         seconds.update(build.seconds)
     predicted = ["peak_bytes", "over_bytes", "memory", "stages", "predicted_seconds", "layouts"]
+    predicted += ["tokens_per_second", "utilisation"]
+    spans = (span for stage in summary.stages for task in stage.tasks for span in task.graph.spans)
+    ideal, whole = sum(span.ideal for span in spans) / len(stages), times.seconds or math.inf
     over = max(peak - limit, 0) if limit else 0
     return {
         "step": step._name,
@@ -53,6 +56,8 @@ def facts(
         "predicted": predicted + ["step_seconds"] * (measured is None),
         "step_seconds": times.seconds if measured is None else measured,
         "predicted_seconds": times.seconds,
+        "tokens_per_second": summary.tokens / whole if summary.tokens else None,
+        "utilisation": ideal / whole,
         "stage": fullest,
         "peak_bytes": peak,
         "state_bytes": stages[fullest]["state_bytes"],
@@ -120,6 +125,7 @@ def _collectives(runs: Sequence[Run]) -> Iterator[dict[str, Any]]:
         for each in (*task.receives, *task.graph.collectives, *task.sends):
             yield {
                 "kind": each.kind,
+                "dtype": each.dtype,
                 "bytes": int(each.nbytes),
                 "sent_bytes": round(each.nbytes * ring(each.kind, each.group.size)[1]),
                 "group": each.group.name,

@@ -79,15 +79,15 @@ def parameter_table(facts: Facts) -> Table:
 
 def collective_table(facts: Facts) -> Table:
     """The largest totals come first."""
-    fields = "kind", "group", "phase", "purpose", "bytes", "source"
+    fields = "kind", "dtype", "group", "phase", "purpose", "bytes", "source"
     groups = _folded(facts["collectives"], "module", lambda each: tuple(map(each.get, fields)))
     rows = []
     for name, members in sorted(groups, key=lambda group: -len(group[1]) * group[1][0]["bytes"]):
         first = members[0]
-        sizes = str(len(members)), format_bytes(first["bytes"])
+        sizes = str(len(members)), format_bytes(first["bytes"]), first["dtype"]
         group = f"{first['group']} ({first['group_size']})"
         rows.append([first["kind"], *sizes, group, first["phase"], name, first["source"]])
-    heads = ["Collective", "Count", "Each", "Group", "Phase", "Module", "Line"]
+    heads = ["Collective", "Count", "Each", "Dtype", "Group", "Phase", "Module", "Line"]
     width = len(heads) - (not any(row[-1] for row in rows))
     return heads[:width], [row[:width] for row in rows]
 
@@ -109,11 +109,16 @@ def summary(facts: Facts) -> list[tuple[str, str]]:
     parts = ", ".join(f"{kind.replace('_', ' ')} {format_bytes(n)}" for kind, n in kinds if n > 0)
     where = f" on stage {facts['stage']}" * (len(facts["stages"]) > 1)
     sent = sum(each["sent_bytes"] for each in facts["collectives"])
+    speed = f"{facts['utilisation']:.0%} of the devices' full rate, predicted"
+    if tokens := facts["tokens_per_second"]:
+        each = tokens / facts["world_size"]
+        speed = f"{tokens:,.0f} tokens a second, or {each:,.0f} for each rank, at {speed}"
     lines = [
         ("Mode", facts["mode"]),
         ("Mesh", " x ".join(f"{d['size']} {d['name']}" for d in facts["mesh"]) or "one rank"),
         ("Hardware", f"{hardware['name']}, from {hardware['source']}"),
         ("Step time", time),
+        ("Speed", speed),
         ("Peak memory", f"{format_bytes(facts['peak_bytes'])} predicted{where}: {parts}"),
     ]
     if facts["over_bytes"]:

@@ -34,6 +34,7 @@ from spmd.runtime.branches import Branching, Route
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.compiler import Options, compile_program, partition_step
 from spmd.runtime.history import Build
+from spmd.runtime.offers import Offer, are_compatible
 from spmd.runtime.program import Compiled, Program
 from spmd.runtime.tuning import Tuning
 
@@ -234,50 +235,42 @@ class Step:
         """
         control = channel()
         try:
-            match, message = self._proposal(arguments, positional, control.rank, control.size)
+            match, offer = self._proposal(arguments, positional, control.rank, control.size)
         except Exception:  # negotiating meets it again, and tells the other ranks
-            match, message = None, []
-        counts = shard_counts.written, shard_counts.serialised
-        numbers = [*(message or [0] * 9), *counts, bool(last)]
-        rows = control.exchange(self._name, numbers)
-        if rows.count(numbers) < len(rows):
-            shard_counts.check_written([row[-3] for row in rows])
-            shard_counts.check_serialised([row[-2] for row in rows])
-        distinct = rows[:1] if rows.count(rows[0]) == len(rows) else rows
-        summaries = [row[5:8] for row in distinct if row[0]]
-        if len(summaries) == len(distinct) and self.branching.changes_company(summaries):
+            match, offer = None, Offer()
+        written, serialised = shard_counts.written, shard_counts.serialised
+        own = list(offer._replace(written=written, serialised=serialised, is_last=bool(last)))
+        rows = control.exchange(self._name, own)
+        is_unanimous = rows.count(own) == len(rows)
+        offers = list(map(Offer._make, [own] if is_unanimous else rows))
+        if not is_unanimous:
+            shard_counts.check_written([each.written for each in offers])
+            shard_counts.check_serialised([each.serialised for each in offers])
+        routes = [(each.usage, each.company, each.has_checks) for each in offers if each.is_ready]
+        if len(routes) == len(offers) and self.branching.changes_company(routes):
             if is_first:  # now each looks for a program that fits with the others'
                 return self._agreed(arguments, positional, last, is_first=False)
             match = None
-        return self._if_all_agree(match, rows), any(row[-1] for row in rows)
-
-    @staticmethod
-    def _if_all_agree(match: _Match | None, rows: list[list[int]]) -> _Match | None:
-        if xor(row[8] for row in rows):
-            return None
-        if rows.count(rows[0]) == len(rows):
-            return match
-        if match is None or not all(row[:2] == rows[0][:2] for row in rows):
-            return None
-        if not match[0].agreement.groups_agree([row[4] for row in rows]):
-            return None
-        shapes, even_shapes = ({row[i] for row in rows} for i in (2, 3))
-        return (
-            match if len(shapes) == 1 or (len(even_shapes) == 1 and 0 not in even_shapes) else None
-        )
+        if xor(each.balance for each in offers * (len(rows) // len(offers))):
+            match = None
+        if match is not None and not is_unanimous:
+            groups = [each.group_fingerprint for each in offers]
+            if not (are_compatible(offers) and match[0].agreement.groups_agree(groups)):
+                match = None
+        return match, any(each.is_last for each in offers)
 
     def _proposal(
         self, arguments: dict[str, Any], positional: int, rank: int, size: int
-    ) -> tuple[_Match | None, list[int]]:
+    ) -> tuple[_Match | None, Offer]:
         if not self._entries:
-            return None, []
+            return None, Offer()
         is_joined = len(self._joined) > 1
         batches: Any = self._batches.own(arguments, is_joined)
         if is_joined:
             batches = self._batches.as_last_joined(batches, self._joined.index(rank))
         match = None if batches is None else self._lookup(arguments, positional, batches)
         if match is None or not match[0].program.is_ready:
-            return None, []
+            return None, Offer()
         entry, values = match
         entry.program.bind()
         entry.program.check_inputs(values)
@@ -290,9 +283,17 @@ class Step:
                 even_shapes = digest([size for size, position in pairs if position not in ragged])
         fingerprint = entry.agreement.fingerprint(values) if size > 1 else 0
         fingerprint += channel().interruptions  # one during the exchange outdates the match
-        of_group = entry.agreement.group_fingerprint(values)
-        summary, balance = entry.route.summary, entry.agreement.balance(values)
-        return match, [1, fingerprint, shapes, even_shapes, of_group, *summary, balance]
+        return match, Offer(
+            is_ready=True,
+            fingerprint=fingerprint,
+            group_fingerprint=entry.agreement.group_fingerprint(values),
+            balance=entry.agreement.balance(values),
+            shapes=shapes,
+            even_shapes=even_shapes,
+            usage=entry.route.usage,
+            company=entry.route.company,
+            has_checks=bool(entry.route.checks),
+        )
 
     def _negotiate(self, arguments: dict[str, Any], positional: int) -> _Match:
         """Some rank needs a new program or has new tensors. All go on, or all raise."""

@@ -23,6 +23,7 @@ from spmd.errors import TraceError
 from spmd.ir import Event, Origin, Phase
 
 OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INTEGRATIONS = OURS + "integrations" + os.sep  # they write steps, as any library may
 TORCH = os.path.dirname(torch.__file__) + os.sep
 STDLIB = sysconfig.get_path("stdlib") + os.sep
 _LIBRARIES = (OURS, TORCH, STDLIB, "<frozen", *site.getsitepackages(), site.getusersitepackages())
@@ -38,6 +39,8 @@ _FIXES_BY_FILE = {
 @functools.cache
 def is_system(filename: str) -> bool:
     """Whether it is part of Python, torch or what runs the trace, and so no part of the step."""
+    if filename.startswith(_INTEGRATIONS):
+        return False
     is_installed = "site-packages" in filename or "dist-packages" in filename
     is_stdlib = filename.startswith(STDLIB) and not is_installed
     return is_stdlib or filename.startswith(_MACHINERY) or f"{os.sep}mpmath{os.sep}" in filename

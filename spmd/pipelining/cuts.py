@@ -44,6 +44,12 @@ def _owners(graph: fx.Graph) -> set[str]:
     return {".".join(parts[:count]) for parts in paths for count in range(1, len(parts))}
 
 
+def is_partial(gm: fx.GraphModule) -> bool:
+    """Whether it ends at a branch, or only clips or updates a model that another step has cut."""
+    calls_model = any(each.kind in ("enter", "split") for each in gm.meta["timeline"])
+    return "is_prefix" in gm.meta or (bool(gm.meta["stages"]) and not calls_model)
+
+
 def cuts_at(gm: fx.GraphModule, points: Collection[Point], marks: bool = True) -> Cuts:
     """A model that is called again passes through the same stages again."""
     owners = _owners(gm.graph)
@@ -70,7 +76,7 @@ def named_points(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> list[Poi
     for name, point in spec.items():
         matches = ([m for m in called if _inside(m, root + name)] for root in (*roots, ""))
         found = next(filter(None, matches), None)
-        if not found and "is_prefix" in gm.meta:
+        if not found and is_partial(gm):
             continue
         if not found:
             names = [m.removeprefix(root) for root in roots for m in called if m.startswith(root)]
@@ -188,7 +194,7 @@ def automatic_cuts(gm: fx.GraphModule, stages: int, ranks: int, known: Mapping[s
         for node, unit in units.uses.items():
             held[unit] = max(held[unit], known[names[node]])
         stage_of = list(itertools.accumulate(held, max))
-    elif count < stages and "is_prefix" in gm.meta:
+    elif count < stages and is_partial(gm):
         stage_of = [0] * len(units.weights)
     elif count < stages:
         raise PartitionError(

@@ -20,7 +20,7 @@ from spmd.passes.context import Context
 from spmd.passes.manager import cutting_passes, run_passes
 from spmd.passes.optimise.heads import join_heads
 from spmd.pipelining import microbatches as micro
-from spmd.pipelining.cuts import Cuts, automatic_cuts, cuts_at, named_points
+from spmd.pipelining.cuts import Cuts, automatic_cuts, cuts_at, is_partial, named_points
 from spmd.pipelining.marks import SplitPoint
 from spmd.pipelining.places import Placement
 from spmd.pipelining.program import Pipeline, stage
@@ -54,7 +54,7 @@ def cut_into_stages(
     join_heads(gm)  # while the forward and backward passes are one graph
     mark_costly(gm.graph)
     micro.count_labels_first(gm.graph)
-    if "is_prefix" in gm.meta and not micro.batch_rows(gm.graph):  # it has not come to the batch
+    if is_partial(gm) and not micro.batch_rows(gm.graph):  # it has not come to the batch
         microbatches = None
     sizes, graphs = _microbatches(gm.graph, ranks, microbatches, is_foreign)
     placements = {}
@@ -72,7 +72,7 @@ def cut_into_stages(
 
 
 def _stage_count(marked: Cuts, ranks: int, schedule: str, gm: fx.GraphModule) -> int:
-    if "is_prefix" in gm.meta:  # it may end before some of the marks
+    if is_partial(gm):  # it may end before some of the marks
         needed = -(-marked.stages // ranks) * ranks
         counts = [of for _, of in gm.meta["stages"].values() if of >= needed and not of % ranks]
         if counts or marked.stages > 1:

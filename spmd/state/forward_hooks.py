@@ -241,6 +241,23 @@ class _SavePretrained(_Method):
             return self.__wrapped__(*args, **kwargs)
 
 
+class _Apply(_Method):
+    """Lets `to`, `cuda` and the like pass over meta tensors, which the first step will place."""
+
+    name = "_apply"
+
+    def __call__(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        def convert(tensor: Tensor) -> Tensor:
+            try:
+                return fn(tensor)
+            except NotImplementedError:
+                if not tensor.is_meta:
+                    raise
+                return tensor.to(fn(torch.empty(0, dtype=tensor.dtype, device="cpu")).dtype)
+
+        return self.__wrapped__(convert, *args, **kwargs)
+
+
 def _gathered(state: dict[str, Any]) -> dict[str, Tensor]:
     """The sharded entries as plain CPU tensors, with ties kept."""
     keys = {
@@ -276,7 +293,8 @@ def support_calls(name: str, model: nn.Module) -> None:
             label = _Label(path, serial)
             module.register_forward_pre_hook(label, prepend=True)
             module.register_forward_hook(_after_forward, always_call=True)
-            for method in (_Generate, _SavePretrained):
+            is_waiting = any(p.is_meta and not is_distributed(p) for p in module.parameters())
+            for method in (_Generate, _SavePretrained, *[_Apply] * is_waiting):
                 if callable(getattr(type(module), method.name, None)):
                     vars(module).setdefault(method.name, method(module, label))
 

@@ -1,6 +1,7 @@
 """Compares a compiled trainer with the same trainer under DDP, or on one device."""
 
 import contextlib
+import functools
 import os
 
 import pytest
@@ -55,16 +56,65 @@ def llama(seed=0, layers=1, **options):
     return transformers.LlamaForCausalLM(config).double()
 
 
+class TinyConfig(transformers.PreTrainedConfig):
+    model_type = "tiny"
+    dropout: float = 0.0
+
+
+class Block(torch.nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 8, bias=False)
+        self.dropout = torch.nn.Dropout(dropout)
+
+    def forward(self, x):
+        return x + self.down(self.dropout(self.up(x).tanh()))
+
+
+class Tiny(transformers.PreTrainedModel):
+    """A language model that is quick to trace."""
+
+    config: TinyConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.embed_tokens, self.lm_head = torch.nn.Embedding(32, 8), torch.nn.Linear(8, 32)
+        self.blocks = torch.nn.Sequential(Block(config.dropout), Block(config.dropout))
+        self.post_init()
+        self.loss_type = "ForCausalLM"
+
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        logits = self.lm_head(self.blocks(self.embed_tokens(input_ids)))
+        loss = None if labels is None else self.loss_function(logits, labels, 32, **kwargs)
+        return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+
+def tiny(seed=0, **options):
+    torch.manual_seed(seed)
+    return Tiny(TinyConfig(initializer_range=0.5, **options)).double()
+
+
 def texts(count, seed=0):
     generator = torch.Generator().manual_seed(seed)
     lengths = torch.randint(3, 12, (count,), generator=generator).tolist()
     return [{"input_ids": torch.randint(3, 32, (n,), generator=generator)} for n in lengths]
 
 
-def padded(rows):
+def padded(rows, length=0):
     ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    ids = torch.nn.functional.pad(ids, (0, max(length - ids.shape[1], 0)))
     mask = ids != 0
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+
+
+def trainer(folder, kind=transformers.Trainer, model=tiny, rows=12, given=None, **options):
+    """One length, so one trace. `given` is for the trainer, and `options` for its arguments."""
+    given = {
+        "data_collator": functools.partial(padded, length=12),
+        "train_dataset": texts(rows),
+        "eval_dataset": texts(7, seed=1),
+    } | (given or {})
+    return kind(model(), arguments(folder, **options), **given)
 
 
 def outcome(trainer):

@@ -114,6 +114,9 @@ class Functions(TorchFunctionMode):
             return _stacked(*args, **kwargs)
         if fn in _FROM_LISTS and args and _holds_sizes(args[0]):
             return _of_sizes(*args, **kwargs)
+        if fn is Tensor.uniform_ and len(args) == 3 and _holds_tensors(args[1:]):
+            low, high = (each.detach() for each in args[1:])  # torch would read them
+            return self._call(fn, args[:1], kwargs, set()).mul_(high - low).add_(low)
         if kwargs.get("generator") and (drawn := self._drawn(fn, args, kwargs)) is not None:
             return drawn
         if name.startswith(("_f", "one_hot")) and (decomposed := decomposition(name)):

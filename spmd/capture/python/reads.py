@@ -58,7 +58,8 @@ def is_ours(value: Any) -> bool:
     if isinstance(value, torch.nn.Module):  # such as a PipeSequential
         return False
     module = getattr(value if callable(value) else type(value), "__module__", None)
-    return isinstance(module, str) and module.partition(".")[0] == "spmd"
+    is_spmd = isinstance(module, str) and module.partition(".")[0] == "spmd"
+    return is_spmd and not str(module).startswith("spmd.integrations")  # which write steps
 
 
 def is_mutable(cls: type) -> bool:

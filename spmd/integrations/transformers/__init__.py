@@ -6,6 +6,7 @@ import functools
 import os
 from typing import Any, TypeVar
 
+import torch
 from accelerate import Accelerator
 from torch import nn
 from transformers import Trainer
@@ -13,6 +14,7 @@ from transformers import Trainer
 import spmd
 from spmd.integrations.transformers.accelerator import SpmdAccelerator
 from spmd.integrations.transformers.checkpoints import Checkpoints
+from spmd.integrations.transformers.step import TrainerStep
 from spmd.integrations.transformers.training import Training
 from spmd.integrations.versions import require_attributes
 
@@ -21,17 +23,8 @@ __all__ = ["compile_trainer"]
 T = TypeVar("T")
 
 _TRAINER_NEEDS = [
-    *(
-        "_wrap_model",
-        "_prepare_for_training",
-        "_prepare_inputs",
-        "_clip_grad_norm",
-        "_get_grad_norm",
-    ),
-    *("loss_is_scaled_for_ga", "_get_num_items_in_batch", "_get_train_sampler"),
-    *("get_total_train_batch_size", "store_flos"),
-    *("_save", "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"),
-    *("_load_from_checkpoint", "_load_best_model"),
+    *(name for layer in (Training, Checkpoints) for name in vars(layer) if name[:2] != "__"),
+    *("_prepare_inputs", "compute_loss_context_manager", "loss_is_scaled_for_ga"),
 ]
 _ACCELERATOR_NEEDS = ["prepare_model", "prepare_optimizer", "prepare_data_loader"]
 
@@ -58,7 +51,9 @@ def compile_trainer(trainer: T, **options: Any) -> T:
         trainer.accelerator.gather_for_metrics, **getattr(trainer.gather_function, "keywords", {})
     )
     _extend(trainer, Trainer, Checkpoints, Training)
-    trainer.compile_with(decorator)  # type: ignore[attr-defined]
+    step = TrainerStep(trainer, decorator)
+    vars(trainer).update(spmd_step=step, training_step=step.outer_step)
+    _reset_meta_adapters(trainer.model, trainer.accelerator.device)
     return trainer
 
 
@@ -67,6 +62,22 @@ def _extend(target: Any, base: type, *layers: type) -> None:
     cls = type(target)
     bases = layers if cls is base else (cls, *layers)
     target.__class__ = type(cls.__name__, bases, {"__module__": cls.__module__})
+
+
+def _reset_meta_adapters(model: Any, device: torch.device) -> None:
+    """peft moves a new adapter to its base layer's device, and on "meta" it loses its values."""
+    for name, config in getattr(model, "peft_config", {}).items():
+        kind = getattr(config, "init_lora_weights", None)
+        if kind not in (True, "gaussian"):  # others need the base weights: the first step raises
+            continue
+        for layer in model.modules():
+            if (
+                name in getattr(layer, "lora_A", ())
+                and layer.lora_A[name].weight.device.type == "meta"
+            ):
+                layer.lora_A[name].to_empty(device=device)
+                layer.lora_B[name].to_empty(device=device)
+                layer.reset_lora_parameters(name, kind)
 
 
 def _refuse_conflicts(trainer: Any, mode: spmd.ParallelMode) -> None:

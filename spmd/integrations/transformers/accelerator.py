@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 import spmd
+from spmd.integrations.transformers.step import refuse_backward
 
 
 class Processes(NamedTuple):
@@ -66,12 +67,8 @@ class SpmdAccelerator(Accelerator):
         self._joined = [batches[rank] for rank in mode.joined_ranks]
         if len(self._joined) > 1:
             self.step_ranks = _processes(list(zip(copies, parts, strict=True)))
-        if self.shares_batches:  # the dispatcher would deal rows out to all ranks
+        if mode.data_size < len(places):  # the dispatcher would deal rows out to all ranks
             self.dataloader_config.dispatch_batches = False
-
-    @property
-    def shares_batches(self) -> bool:
-        return self.data_ranks.size < self.state.num_processes
 
     @property
     def _processes(self) -> Processes:
@@ -93,6 +90,8 @@ class SpmdAccelerator(Accelerator):
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> nn.Module:
+        if any(each.is_meta for each in model.parameters()):  # the first step places those
+            device_placement = False
         return super().prepare_model(model, device_placement, evaluation_mode=True)
 
     def prepare_optimizer(self, optimizer: Any, device_placement: bool | None = None) -> Any:
@@ -108,11 +107,7 @@ class SpmdAccelerator(Accelerator):
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
-            raise spmd.SpmdError(
-                "accelerator.backward was called outside the compiled step, where no gradient "
-                "would be reduced.\n  Call it in the body of your Trainer's `training_step`, or "
-                "compute the whole loss in `compute_loss`."
-            )
+            refuse_backward()
         super().backward(loss, **kwargs)
 
     def gather(self, tensor: Any) -> Any:

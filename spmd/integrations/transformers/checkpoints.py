@@ -34,6 +34,31 @@ def _leave_out_base_weights(model: Any, state: dict[str, Any], *_: Any) -> None:
             state.pop(key, None)
 
 
+def _load_weights(model: nn.Module, folder: str) -> bool:
+    """Unlike `load_state_dict`, this fills a meta model, and knows the names in the files."""
+    is_saved = any(Path(folder, n).is_file() for n in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME))
+    if not is_saved or getattr(model, "is_quantized", False):
+        return False
+    dtypes = {key: each.dtype for key, each in model.named_parameters()}
+    spmd.load_pretrained(model, folder, strict=False)
+    for key, each in model.named_parameters():
+        if each.dtype != dtypes.get(key, each.dtype):  # it widens what the class keeps in float32
+            each.data = each.data.to(dtypes[key])
+    return True
+
+
+def _load_whole(optimizer: torch.optim.Optimizer, path: Path, device: torch.device) -> None:
+    saved = torch.load(path, map_location="cpu", weights_only=True)
+    optimizer.load_state_dict(saved)
+    # That moved the state to its parameter's device, which may be meta until the first step.
+    for group, old in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        for parameter, index in zip(group["params"], old["params"], strict=True):
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if type(value) is torch.Tensor and value.is_meta:
+                    state[key] = saved["state"][index][key].to(device, value.dtype)
+
+
 class Checkpoints(Trainer):
     optimizer: Any
     lr_scheduler: Any
@@ -49,22 +74,13 @@ class Checkpoints(Trainer):
                 state_dict = spmd.full_state_dict(model, rank0_only=not self.args.save_on_each_node)
         super()._save(output_dir, state_dict)
 
-    def _load_weights(self, folder: str) -> bool:
-        """Unlike `load_state_dict`, this fills a meta model, and knows the names in the files."""
-        names = SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME
-        is_quantised = getattr(self.model, "is_quantized", False)
-        if is_quantised or not any(Path(folder, name).is_file() for name in names):
-            return False
-        spmd.load_pretrained(self.model, folder, strict=False)
-        return True
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._load_weights(resume_from_checkpoint):
+        if not _load_weights(self.model, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
         self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
-        if not self._load_weights(str(self.state.best_model_checkpoint)):
+        if not _load_weights(self.model, str(self.state.best_model_checkpoint)):
             super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
@@ -73,7 +89,7 @@ class Checkpoints(Trainer):
         if not _is_sharded(values):
             super()._save_optimizer_and_scheduler(output_dir)
             return
-        self.accelerator.wait_for_everyone()  # for rank 0, which makes the folder
+        Path(output_dir).mkdir(parents=True, exist_ok=True)  # rank 0 may not have got that far
         spmd.save(Path(output_dir, SHARDS), {"optimizer": optimizer})
         if self.args.should_save:
             Path(output_dir, OPTIMIZER_NAME).unlink(missing_ok=True)  # an earlier run's
@@ -84,7 +100,7 @@ class Checkpoints(Trainer):
             return
         optimizer, whole = self.optimizer.optimizer, Path(checkpoint, OPTIMIZER_NAME)
         if whole.is_file():
-            self._load_whole(optimizer, whole)
+            _load_whole(optimizer, whole, self.accelerator.device)
         elif Path(checkpoint, SHARDS).is_dir():
             spmd.load(Path(checkpoint, SHARDS), {"optimizer": optimizer}, random_state=False)
         else:
@@ -92,14 +108,3 @@ class Checkpoints(Trainer):
             return
         state = torch.load(Path(checkpoint, SCHEDULER_NAME), map_location="cpu", weights_only=True)
         self.lr_scheduler.load_state_dict(state)
-
-    def _load_whole(self, optimizer: torch.optim.Optimizer, path: Path) -> None:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        optimizer.load_state_dict(saved)
-        # That moved the state to its parameter's device, which may be meta until the first step.
-        for group, old in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-            for parameter, index in zip(group["params"], old["params"], strict=True):
-                state = optimizer.state.get(parameter, {})
-                for key, value in state.items():
-                    if type(value) is torch.Tensor and value.is_meta:
-                        state[key] = saved["state"][index][key].to(self.args.device, value.dtype)

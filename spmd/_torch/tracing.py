@@ -76,6 +76,7 @@ SHORTCUTS = {transformer._detect_is_causal_mask.__code__}
 FAKE_ATTRIBUTES = {"fake_mode", "fake_device", "constant", "real_tensor", "pytype", "dispatch_keys"}
 DROPOUT = torch._VF, "dropout"  # what `nn.functional.dropout` calls
 CHECK_ALL = torch, "_check_tensor_all_with"
+CHECK = torch, "_check_with"
 is_all_true = torch._is_all_true
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
@@ -247,6 +248,10 @@ def _forget_source(filename: str) -> None:
 def graph_module(graph: fx.Graph, root: torch.nn.Module | None = None) -> fx.GraphModule:
     """A module whose code is generated only if it is called or read."""
     return _Lazy(torch.nn.Module() if root is None else root, graph)
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def mark_parameter(fake: torch.Tensor) -> None:

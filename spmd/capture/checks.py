@@ -13,7 +13,8 @@ from torch import Tensor, fx
 
 from spmd._torch import autograd, tracing
 from spmd._torch.ops import assert_on_device
-from spmd.capture.origins import TORCH
+from spmd.capture.origins import TORCH, calling_frame, describe_line
+from spmd.capture.python.scalars import Scalar
 
 _VALIDATORS = {
     os.path.join(TORCH, "distributions", f) for f in ("distribution.py", "constraints.py")
@@ -35,7 +36,20 @@ check = fx.node.has_side_effect(torch.ops.spmd.check.default)
 
 def check_all(_: Any, error: type[Exception], cond: Tensor, message: Any = None) -> None:
     """In place of the function behind `torch._check_tensor_all`, which transformers calls."""
-    check(cond.all(), error.__name__, "A check of tensor values in the step failed.", False)
+    if cond.dtype is not torch.bool:
+        raise TypeError(f"cond tensor must have dtype torch.bool, but got {cond.dtype}")
+    code = getattr(message, "__code__", None)
+    if code and not (code.co_names or code.co_freevars):  # any other may need the call's values
+        message = message()
+    text = message if type(message) is str else "A check of tensor values in the step failed."
+    frame = calling_frame(TORCH)
+    text += f"\n  {describe_line(frame.f_code, frame.f_lineno)}"
+    check(cond.all(), error.__name__, text, False)
+
+
+def check_number(original: Any, error: type[Exception], cond: Any, message: Any) -> None:
+    """In place of the function behind `torch._check`, which takes no stand-in for a bool."""
+    original(error, bool(cond) if type(cond) is Scalar else cond, message)
 
 
 def is_validation(holds: Tensor, caller: FrameType) -> bool:

@@ -43,7 +43,8 @@ def is_system(filename: str) -> bool:
         return False
     is_installed = "site-packages" in filename or "dist-packages" in filename
     is_stdlib = filename.startswith(STDLIB) and not is_installed
-    return is_stdlib or filename.startswith(_MACHINERY) or f"{os.sep}mpmath{os.sep}" in filename
+    is_helper = any(f"-packages{os.sep}{name}{os.sep}" in filename for name in ("mpmath", "triton"))
+    return is_stdlib or is_helper or filename.startswith(_MACHINERY)
 
 
 class Retrace(BaseException):

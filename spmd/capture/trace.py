@@ -44,6 +44,7 @@ from spmd.capture.python.reads import Anything, Where
 from spmd.capture.python.retrace_hints import RetraceHints
 from spmd.capture.python.scalars import Expr, Scalar, Tape
 from spmd.capture.results import Results
+from spmd.capture.triton import TritonLaunches
 from spmd.capture.unused import PaddedGradients, Rounds
 from spmd.errors import TraceError
 
@@ -249,11 +250,13 @@ class _Trace:
             wrapped(
                 *tracing.CHECK_ALL, functools.partial(self._prints.drop_message, checks.check_all)
             ),
+            wrapped(*tracing.CHECK, checks.check_number),
             *(wrapped(torch.SymInt, name, self._size_text) for name in ("__repr__", "__format__")),
             *(wrapped(logging.Logger, name, self._prints.log) for name in LOG_METHODS),
             wrapped(torch.SymBool, "__bool__", self._branches.truth),
             wrapped(*amp.MAYBE_STEP, self._scaling.maybe_step),
             self._draws.recording(),
+            TritonLaunches(self._tracker).recording(),
             *([tracing.enable_python_dispatcher()] if self._inputs.symbols else []),
             self._environment_hooks.watching(),
             self._builder.fake_mode,

@@ -12,6 +12,7 @@ from torch import fx
 from spmd._torch.ops import TorchDispatchMode, schema
 from spmd._torch.shapes import fake_mode
 from spmd.ir.attention import attention, attention_backward
+from spmd.ir.calls import body_of
 from spmd.ir.extents import extent, shape_of
 from spmd.partition.call import Call, origin
 from spmd.partition.emit import Emitter
@@ -87,7 +88,8 @@ def record(emitter: Emitter, function: Callable[[Any], Sequence[Any]], arguments
 
 def original_op(node: fx.Node) -> Any:
     """The op that the user's step called, before any decomposition."""
-    return (*node.meta.get("decomposed_from", ()), node.target)[0]
+    body = body_of(node)
+    return (*node.meta.get("decomposed_from", ()), body.name if body else node.target)[0]
 
 
 def decompose(call: Call, emitter: Emitter, function: Callable[[Any], Any]) -> list[fx.Node] | None:

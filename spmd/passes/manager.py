@@ -36,6 +36,7 @@ from spmd.passes.lower.parameter_gathers import (
     regather,
     start_gathers_early,
 )
+from spmd.passes.lower.spent_operands import reuse_spent_operands
 from spmd.passes.lower.uploads import upload_asynchronously
 from spmd.passes.memory.activations import repeat_marked
 from spmd.passes.memory.arena import plan_memory
@@ -112,6 +113,7 @@ def lowering_passes() -> list[Pass]:
         upload_asynchronously,  # after the passes that move the update's scalars
         mark_deferred,  # once the order is final
         sum_directly,  # takes the sums that nothing has merged, and drops their waits
+        reuse_spent_operands,  # once no value gains a reader
         plan_memory,  # no node moves after it, so lifetimes are known
         bind_collectives,  # last: until here, collectives are data
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib.metadata
 
 import pytest
 import torch
@@ -88,7 +89,13 @@ def negative_scale(model, opt, x, y):
 
 
 def checked(model, opt, x, y):
-    torch._check_tensor_all(y != 0)
+    torch._check_tensor_all(y != 0, lambda: "a target is zero")
+    return train(model, opt, x, y)
+
+
+def checked_number(model, opt, x, y):
+    assert importlib.metadata.version("torch")  # as libraries ask, on the way to their losses
+    torch._check_value(y.abs().min().item() > 0, lambda: "a target is zero")
     return train(model, opt, x, y)
 
 
@@ -119,7 +126,8 @@ CASES = {
     "anomaly mode, entered later": (nan_gradient, RuntimeError, "'PowBackward0' returned nan"),
     "anomaly mode inside": (inside_anomaly_mode, RuntimeError, "'PowBackward0' returned nan"),
     "a distribution": (negative_scale, ValueError, "Expected parameter scale"),
-    "a check": (checked, RuntimeError, None),
+    "a check": (checked, RuntimeError, "a target is zero"),
+    "a check of a number": (checked_number, ValueError, "a target is zero"),
 }
 
 

@@ -25,11 +25,13 @@ from spmd.capture.aten.builder import (
 )
 from spmd.capture.aten.fake_cache import depends_on_data
 from spmd.capture.aten.functionalize import Storage, View
+from spmd.capture.aten.in_place import record_writes
 from spmd.capture.aten.recurrent import CELLS
 from spmd.capture.aten.rng import RngTracker
 from spmd.capture.aten.simplify import cast_and_expand, simplify
 from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins
 from spmd.capture.python.frames import unwatched
+from spmd.ir import calls
 
 aten = torch.ops.aten
 
@@ -126,6 +128,17 @@ class Recorder(tracing.DispatchMode):
         """Makes `tensor` an alias of `other`."""
         self._views[id(tensor)] = tensor, self.view(other)
 
+    def whole(self, storage: Storage) -> torch.Tensor:
+        """A new tensor that is all of the storage."""
+        tensor = self.builder.fakes.fresh(self.builder.fakes.val(storage.layout))
+        self._views[id(tensor)] = tensor, View(storage)
+        return tensor
+
+    def call(self, body: calls.Body, tensors: Any, numbers: Any, is_random: bool = False) -> Any:
+        """Adds a node that runs the body, and returns its results. Only while `editing`."""
+        op = calls.random_call if is_random else calls.call
+        return self._record(op, (list(tensors), list(numbers), calls.key_for(body)), {})
+
     def write(self, tensor: torch.Tensor, value: Value) -> None:
         try:
             functionalize.write(self.builder, self.view(tensor), value)
@@ -221,7 +234,8 @@ class Recorder(tracing.DispatchMode):
         if _makes_views(op):
             return self._view(op, args, kwargs)
         if functionalize.written_arguments(op):
-            return self._mutate(op, args, kwargs)
+            is_torchs = op.namespace in ("aten", "prims", "_c10d_functional")
+            return (self._mutate if is_torchs else self._custom_write)(op, args, kwargs)
         result = self.builder.fakes.call(op, args, kwargs)
         self._bind(result, self._compute(op, args, kwargs, result, traced=True))
         return result
@@ -305,6 +319,26 @@ class Recorder(tracing.DispatchMode):
                 )
             self.write(target, cast_and_expand(self.builder, value, target))
         return None if not returns else result[0] if returns == 1 else tuple(result)
+
+    def _custom_write(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = named_arguments(op, args, kwargs)
+        written = tracing.tree_leaves([given[name] for name in functionalize.written_arguments(op)])
+        written = [each for each in written if each is not None]
+        leaves, rebuild = tracing.flattened(op(*args, **kwargs))
+        if not all(each is None or isinstance(each, torch.Tensor) for each in leaves):
+            what = f"calls {op}, which writes to its arguments and returns a number"
+            self._origins.refuse(what, "Have it return the number in a tensor.")
+        new = [i for i, each in enumerate(leaves) if each is not None and each not in self]
+
+        def function(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+            found = tracing.tree_leaves(op(*args, **kwargs))
+            return [found[i] for i in new]
+
+        options = bool(new), is_random(op, args, kwargs)
+        results = record_writes(self, str(op), function, (args, kwargs), written, *options)
+        for index, result in zip(new, results, strict=True):
+            leaves[index] = result
+        return rebuild(leaves)
 
     def _check_fit(self, op: Any, target: torch.Tensor, value: Value) -> None:
         """Raises what the in-place op would have, and its pure form does not."""

@@ -93,6 +93,19 @@ class unwatched:
             sys.setprofile(self._watch)
 
 
+@contextlib.contextmanager
+def unshadowed() -> Iterator[None]:
+    """Gives the running functions their builtins back, for a compiler that reads their globals."""
+    undo = getattr(getattr(sys.getprofile(), "__self__", None), "_undo", {})
+    with unwatched(), contextlib.ExitStack() as stack:
+        for frame, values in reversed(undo.items()):
+            names = frame.f_globals
+            for name, value in values.items():
+                stack.callback(store_entry, names, name, names.get(name, MISSING))
+                store_entry(names, name, value)
+        yield
+
+
 def global_names(code: CodeType) -> tuple[set[str], set[str]]:
     """The globals that the code uses, and those of them that it only ever calls."""
     instructions = list(dis.get_instructions(code))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from importlib import metadata
+from typing import Any
 
 import spmd
 
 
-def require_attributes(package: str, tested: str, owner: type, names: Iterable[str]) -> None:
+def require_attributes(package: str, tested: str, owner: Any, names: Iterable[str]) -> None:
     """An override of a method that the library lacks would never be called, with no error."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         raise spmd.SpmdError(

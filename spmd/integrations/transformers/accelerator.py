@@ -6,6 +6,7 @@ Ranks that share a batch are one process to it. Inside the step, so are ranks th
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -52,6 +53,8 @@ class CompiledOptimizer(AcceleratedOptimizer):
 
 
 class SpmdAccelerator(Accelerator):
+    real_rows_in_step: float  # `real_rows`, as an input of the program
+
     def follow(self, mode: spmd.ParallelMode) -> None:
         self.data_ranks = self.step_ranks = Processes(1, 0, None)
         self._joined = [0]  # the batches that the step sees as one
@@ -130,6 +133,18 @@ class SpmdAccelerator(Accelerator):
         counts = self.gather(torch.as_tensor(count, device=self.device))
         return sum(counts[index] for index in self._joined)
 
+    @property
+    def real_rows(self) -> float:
+        """Of the ranks' present batches. An epoch's last ones are filled up with repeats."""
+        state = self.gradient_state
+        return (
+            float(state.remainder) if state.end_of_dataloader and state.remainder > 0 else math.inf
+        )
+
+    def _without_repeats(self, rows: Tensor) -> Tensor:
+        count = self.real_rows_in_step
+        return rows[: int(count)] if rows.ndim and count < len(rows) else rows
+
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         try:
             recursively_apply(lambda each: each, input_data, error_on_other_type=True)
@@ -137,6 +152,9 @@ class SpmdAccelerator(Accelerator):
             use_gather_object = True
         if use_gather_object and not self.is_first_copy:  # objects are gathered from all ranks
             input_data = []
+        if torch.compiler.is_compiling() and not use_gather_object:
+            # Accelerate would ask its list of loaders, which changes with each epoch.
+            return recursively_apply(self._without_repeats, self.gather(input_data))
         return super().gather_for_metrics(input_data, use_gather_object)
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:

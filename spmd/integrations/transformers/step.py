@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
 import spmd
+from spmd.integrations import trl
 
 # What the loop runs between the backward pass and `zero_grad`.
 _BEFORE_CLIPPING = "_clip_grad_norm", "_get_grad_norm", "_run_epoch", "_inner_training_loop"
@@ -70,6 +71,7 @@ class TrainerStep:
         self._norm: Tensor | None = None  # from a call that has clipped already
         self._has_updated = False
         if trainer.model is not self._model:  # with `model_init`, old programs hold the last one
+            trl.prepare(trainer)
             self._model, trainer.compiled_step = trainer.model, self._decorator(self.train_step)
 
     def train_step(
@@ -81,8 +83,10 @@ class TrainerStep:
         inputs: Any = None,
         num_items: Any = None,
         batches: float = 1.0,
+        real_rows: float = math.inf,
     ) -> tuple[Tensor | None, Tensor | None]:
         trainer, loss, norm = self._trainer, None, None
+        trainer.accelerator.real_rows_in_step = real_rows
         if inputs is not None and self._is_traced:
             loss = self._outermost(model, inputs, num_items)
         elif inputs is not None:
@@ -112,9 +116,11 @@ class TrainerStep:
     def _run(self, model: nn.Module, clip: bool, update: bool, **batch: Any) -> Any:
         trainer = self._trainer
         is_last = update and trainer.state.global_step + 1 == trainer.state.max_steps
-        return trainer.compiled_step(
-            model, trainer.optimizer, clip, update, **batch, last_train_step=is_last
-        )
+        batch["real_rows"] = trainer.accelerator.real_rows
+        with trl.traceable():
+            return trainer.compiled_step(
+                model, trainer.optimizer, clip, update, **batch, last_train_step=is_last
+            )
 
     def outer_step(self, *args: Any, **kwargs: Any) -> Tensor:
         """What the loop calls as `training_step`."""

@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -21,6 +22,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.workloads import Workload
 
 IS_NULL_GPU = hasattr(ctypes.CDLL(None), "null_launches")  # the tests' stand-in, which runs nothing
+
+Server = Callable[[Connection, str, Workload], None]
 
 _PROCESSES = multiprocessing.get_context("forkserver")
 # Imported once, in a process that does nothing else and that each rank is forked from.
@@ -44,10 +47,16 @@ def _build_header() -> None:
 
 
 class Job:
-    """`cache` is a folder for Inductor, in place of the usual one."""
+    """`cache` is a folder for Inductor, in place of the usual one. `serve` answers the requests
+    on a rank, for a contender that has a loop of its own."""
 
     def __init__(
-        self, contender: str, workload: Workload, ranks: int, cache: str | None = None
+        self,
+        contender: str,
+        workload: Workload,
+        ranks: int,
+        cache: str | None = None,
+        serve: Server | None = None,
     ) -> None:
         self._name, self._scratch = contender, tempfile.TemporaryDirectory()
         self._pipes, self._processes = list[Connection](), list[Any]()
@@ -55,7 +64,7 @@ class Job:
             ours, theirs = _PROCESSES.Pipe()
             place = f"file://{self._scratch.name}/store", rank, ranks
             process = _PROCESSES.Process(
-                target=_serve, args=(theirs, contender, workload, cache, *place)
+                target=_start, args=(serve or _serve, theirs, contender, workload, cache, *place)
             )
             process.start()
             theirs.close()
@@ -124,7 +133,8 @@ class _Rank:
         return peak - memory.settled(), state
 
 
-def _serve(
+def _start(
+    serve: Server,
     pipe: Connection,
     contender: str,
     workload: Workload,
@@ -141,6 +151,10 @@ def _serve(
         torch.cuda.set_device(device)
     backend = "gloo" if device is None else "nccl"
     dist.init_process_group(backend, store, rank=rank, world_size=ranks, device_id=device)
+    serve(pipe, contender, workload)
+
+
+def _serve(pipe: Connection, contender: str, workload: Workload) -> None:
     server = _Rank(contender, workload)
     while True:
         method, *args = pipe.recv()

@@ -9,8 +9,9 @@ import re
 from pathlib import Path
 
 import spmd
+import spmd.integrations.transformers
 
-MODULES = [spmd, spmd.fx, spmd.passes, spmd.pipelining]
+MODULES = [spmd, spmd.fx, spmd.passes, spmd.pipelining, spmd.integrations.transformers]
 MADE_BY_SPMD = {spmd.Report, spmd.passes.Context, spmd.pipelining.Pipe}  # no public constructor
 API_PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 

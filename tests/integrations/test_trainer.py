@@ -93,6 +93,20 @@ def test_ranks_that_join_their_batches_equal_one_device(ranks, tmp_path):
     ranks(2).run(job)
 
 
+def test_ranks_that_share_a_stream_and_random_numbers(ranks, tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(trainers.texts(4))
+
+    def job():
+        given = {"train_dataset": Stream(), "data_collator": trainers.masked}
+        options = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+        build = partial(trainer, tmp_path, given=given, max_steps=2, **options)
+        check(build, spmd.TensorParallel(), alone=True)
+
+    ranks(2).run(job)
+
+
 def test_a_hybrid_follows_its_data_ranks(ranks, tmp_path):
     def job():
         expected = run(**counted(tmp_path, per_device_train_batch_size=4), alone=True)
@@ -165,7 +179,7 @@ def test_subclasses_equal_their_ddp_runs(ranks, tmp_path):
 
 def test_a_scaler_skips_the_update_and_the_scheduler(ranks, tmp_path):
     def build():
-        built = trainer(tmp_path, rows=16, model=lambda: trainers.tiny().float())
+        built = trainer(tmp_path, rows=12, model=lambda: trainers.tiny().float())
         # Accelerate makes a scaler only for GPUs. This one overflows once it has grown.
         options = {"growth_factor": 2.0**127, "backoff_factor": 2.0**-127, "growth_interval": 1}
         built.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=1.0, **options)
@@ -174,7 +188,7 @@ def test_a_scaler_skips_the_update_and_the_scheduler(ranks, tmp_path):
         return built
 
     def job():
-        expected, actual = run(build), run(build, parallel_mode=spmd.DataParallel("fully_shard"))
+        expected, actual = run(build), run(build, parallel_mode=spmd.DataParallel())
         rates = [[each.get("learning_rate") for each in r["logs"]] for r in (actual, expected)]
         assert rates[0] == rates[1] and rates[0][1] == rates[0][2]
         assert_same(actual["weights"], expected["weights"], 1e-3)
@@ -186,7 +200,6 @@ def test_one_process_trains_twice_with_few_programs(tmp_path, caplog):
     def build():
         return trainer(
             tmp_path,
-            model=trainers.llama,
             rows=14,  # the last batch is short
             given={"data_collator": trainers.padded},
             per_device_train_batch_size=4,

@@ -1,11 +1,12 @@
 """A compiled `Trainer` saves, resumes and exports."""
 
+import os
+import shutil
 from functools import partial
 
 import peft
 import pytest
 import torch
-import torch.distributed as dist
 from transformers import TrainerCallback
 
 import spmd
@@ -13,16 +14,6 @@ from tests.integrations import trainers
 from tests.integrations.trainers import assert_same, check, run, trainer
 
 SAVING = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1}
-
-
-class Killed(Exception):
-    pass
-
-
-class Killing(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        if state.global_step == 3:  # before it is saved
-            raise Killed
 
 
 def resume(checkpoint):
@@ -36,21 +27,29 @@ def without_totals(outcome):
 
 def on_meta(folder):
     with torch.device("meta"):
-        model = trainers.Tiny(trainers.TinyConfig()).double()
-    return spmd.load_pretrained(model, folder)
+        model = trainers.Tiny(trainers.TinyConfig())
+    model = spmd.load_pretrained(model, folder).to("cpu", torch.float64)
+    assert model.lm_head.weight.is_meta
+    return model
 
 
 def test_killed_and_resumed_equals_unbroken(ranks, tmp_path):
+    class Copying(TrainerCallback):
+        """Keeps what a kill early in the third save would leave."""
+
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3 and state.is_world_process_zero:
+                shutil.copytree(args.output_dir, tmp_path / "killed")
+                (tmp_path / "killed" / "checkpoint-3").mkdir()
+                assert sorted(os.listdir(tmp_path / "killed")) == ["checkpoint-2", "checkpoint-3"]
+
     def job():
         mode, model = spmd.DataParallel("fully_shard"), partial(trainers.tiny, dropout=0.5)
         build = partial(trainer, model=model, rows=16, save_total_limit=1, **SAVING)
-        expected = run(partial(build, tmp_path / "unbroken"), parallel_mode=mode)
-        with pytest.raises(Killed):
-            run(partial(build, tmp_path, given={"callbacks": [Killing]}), parallel_mode=mode)
-        dist.barrier()
-        assert [each.name for each in tmp_path.glob("checkpoint-*")] == ["checkpoint-2"]
-        other = partial(build, tmp_path, model=partial(model, seed=1))
-        actual = run(other, use=resume(True), parallel_mode=mode)
+        unbroken = partial(build, tmp_path / "unbroken", given={"callbacks": [Copying]})
+        expected = run(unbroken, parallel_mode=mode)
+        restarted = partial(build, tmp_path / "killed", model=partial(model, seed=1))
+        actual = run(restarted, use=resume(True), parallel_mode=mode)
         assert_same(without_totals(actual), without_totals(expected), tol=1e-12)
 
     ranks(2).run(job)
@@ -80,6 +79,18 @@ def test_a_meta_model_trains_and_resumes_across_modes_and_sizes(ranks, tmp_path)
     assert_same(run(build("alone", 4), use=second, backend="eager")["weights"], expected["weights"])
     with pytest.raises(FileNotFoundError, match=r"optimizer\.pt"):  # it would lose the state
         run(build("plain", 4), use=second)
+
+
+def test_ranks_that_resume_with_one_batch_take_the_same_random_numbers(ranks, tmp_path):
+    def job():
+        options = SAVING | {"optim": "sgd", "max_steps": 2}
+        build = partial(trainer, tmp_path, given={"data_collator": trainers.masked}, **options)
+        run(build)
+        first = resume(str(tmp_path / "checkpoint-1"))
+        use = lambda trainer: first(trainer) or torch.rand(()).item()  # noqa: E731
+        return run(build, use=use, parallel_mode=spmd.TensorParallel())["returned"]
+
+    assert len(set(ranks(2).run(job))) == 1
 
 
 def first_is_best(folder, **options):

@@ -61,7 +61,7 @@ class TinyConfig(transformers.PreTrainedConfig):
     dropout: float = 0.0
 
 
-class Block(torch.nn.Module):
+class Block(transformers.GradientCheckpointingLayer):
     def __init__(self, dropout):
         super().__init__()
         self.up, self.down = torch.nn.Linear(8, 16, bias=False), torch.nn.Linear(16, 8, bias=False)
@@ -75,6 +75,7 @@ class Tiny(transformers.PreTrainedModel):
     """A language model that is quick to trace."""
 
     config: TinyConfig
+    supports_gradient_checkpointing = True
 
     def __init__(self, config):
         super().__init__(config)
@@ -105,6 +106,12 @@ def padded(rows, length=0):
     ids = torch.nn.functional.pad(ids, (0, max(length - ids.shape[1], 0)))
     mask = ids != 0
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+
+
+def masked(rows):
+    """Draws as many random numbers as the rows have tokens."""
+    hidden = (row["input_ids"].where(torch.rand(len(row["input_ids"])) > 0.3, 1) for row in rows)
+    return padded([{"input_ids": ids} for ids in hidden], length=12)
 
 
 def trainer(folder, kind=transformers.Trainer, model=tiny, rows=12, given=None, **options):

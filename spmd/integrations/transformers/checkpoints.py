@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import random
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
-from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_utils import sort_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import spmd
@@ -62,6 +66,30 @@ def _load_whole(optimizer: torch.optim.Optimizer, path: Path, device: torch.devi
 class Checkpoints(Trainer):
     optimizer: Any
     lr_scheduler: Any
+    accelerator: Any
+    model: Any
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if resume_from_checkpoint is True:  # the newest may be from a job that was killed in it
+            saved = sort_checkpoints(str(self.args.output_dir))
+            whole = [each for each in saved if Path(each, TRAINER_STATE_NAME).is_file()]
+            resume_from_checkpoint = whole[-1] if whole else True
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        self.accelerator.wait_for_everyone()  # rank 0 now marks it as whole, and deletes old ones
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """Ranks that now share a batch, and its collator's random numbers, may not have before."""
+        super()._load_rng_state(checkpoint)
+        size, index = self.accelerator.num_processes, self.accelerator.process_index
+        if checkpoint is not None and size < self.args.world_size:
+            ours = random.getstate(), np.random.get_state(), torch.get_rng_state()
+            python, numpy, cpu = gather_object([ours] * self.accelerator.is_first_copy)[index]
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_rng_state(cpu)
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         model: nn.Module = self.model

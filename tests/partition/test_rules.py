@@ -185,6 +185,25 @@ def products(a, b, c):
     return [*results, x(a, 1).baddbmm(x(3, a, b), x(3, b, c), alpha=2)]
 
 
+def solves(a, b, c):
+    square = unit(a, 1, c, c) + c * torch.eye(c)
+    solve = torch.linalg.solve_triangular
+    results = [solve(square, x(a, b, c, 2), upper=False, unitriangular=True)]
+    results += [solve(square[0, 0], x(a, b, c), upper=True, left=False)]
+    return [*results, torch.fft.fftn(x(a, b, c), dim=(0, 2)).real, fft_and_back(x(a, b, c + 1))]
+
+
+def fft_and_back(p):
+    return torch.fft.irfft(torch.fft.rfft(p))
+
+
+def searches(a, b, c):
+    (rows, order), values = torch.randn(a, b, c).sort(), torch.randn(a, b, 4)
+    results = [torch.searchsorted(rows, values, right=True), torch.searchsorted(rows[0, 0], values)]
+    shuffled = rows.gather(2, order.argsort(2))
+    return [*results, torch.searchsorted(shuffled, values, sorter=order)]
+
+
 def grouped_products(a, b, c):
     rows, weights = (torch.randn(shape, requires_grad=True) for shape in [(8, 24), (2, 24, 24)])
     return [F.grouped_mm(rows, weights, offs=torch.tensor([a, 8], dtype=torch.int32))]
@@ -258,7 +277,7 @@ def element_losses(a, b, c):
 
 CASES = [activations, arithmetic, factories, reshapes, cuts, reductions, moments, scans, indexing]
 CASES += [scatters, products, attention, convolutions, pools, norms, class_losses, element_losses]
-CASES += [grouped_products]
+CASES += [solves, searches, grouped_products]
 
 
 class Calls(TorchDispatchMode):

@@ -12,7 +12,15 @@ from spmd._torch.ops import OpOverload, overloads, schema
 from spmd.errors import PartitionError
 from spmd.partition.call import Call, tensor_parameters, user_line
 from spmd.partition.rule import Builder, Rule, parse
-from spmd.partition.rules import attention, elementwise, indexing, layers, reductions, shapes
+from spmd.partition.rules import (
+    attention,
+    elementwise,
+    indexing,
+    layers,
+    linalg,
+    reductions,
+    shapes,
+)
 
 # By the name of an ATen op, for all of its overloads.
 RULES: dict[str, Builder] = {
@@ -21,6 +29,7 @@ RULES: dict[str, Builder] = {
     **reductions.RULES,
     **indexing.RULES,
     **layers.RULES,
+    **linalg.RULES,
 }
 _REGISTERED: dict[OpOverload, Builder] = {}
 _TERM = re.compile(r"\*|[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")

@@ -142,12 +142,21 @@ def _search(call: Call) -> Rule | None:
     return rule("...,*->...")(call) if len(call.inputs) == 2 else None
 
 
+def _search_sorted(call: Call) -> Rule | None:
+    """One sorted sequence serves all the values, or each row of values has its own."""
+    if len(call.inputs) < 3:  # of a number
+        return None
+    is_shared = len(call.input_shapes[0]) == 1
+    return rule("_,...,_->..." if is_shared else "..._,...k,..._->...k")(call)
+
+
 RULES: dict[str, Builder] = {
     **dict.fromkeys(["index", "_unsafe_index"], _index),
     **dict.fromkeys(["index_put", "_unsafe_index_put"], _index_put),
     **dict.fromkeys(["scatter", "scatter_add", "scatter_reduce"], _scatter),
     **dict.fromkeys(["index_select", "index_add", "index_copy", "index_fill"], _by_slices),
     **dict.fromkeys(["bucketize", "isin"], _search),
+    "searchsorted": _search_sorted,
     "gather": _gather,
     "embedding": _embedding,
     "embedding_dense_backward": _embedding_backward,

@@ -49,6 +49,7 @@ aten = torch.ops.aten
 _MAX_GUESSES = 32  # from other turns of a loop, which a guess alone would never leave
 _MAX_TESTS = 64  # of one list's elements. After that the whole list is one value.
 _LOCAL = (Role.BATCH, Role.ARGUMENT, Role.TENSOR)
+_COUNTING = (aten.sum.default, aten.sum.dim_IntList, aten.nonzero.default)
 _LBFGS = inspect.getfile(torch.optim.LBFGS)
 OTHER_BRANCH = "a value that Python follows changed, at "
 
@@ -213,7 +214,37 @@ class Branches:
     def constant_size(self, expr: Expr) -> int | None:
         """A whole number that goes to torch, unless it can stay a symbolic size."""
         is_known = all(each in self._values for each in _measurements(expr))
-        return self.value(expr) if is_known or _place()[0] in self._hints.sized else None
+        if is_known or _place()[0] in self._hints.sized:
+            return self.value(expr)
+        tensors = [each.args[0] for each in _measurements(expr)]
+        return self.value(expr) if self._is_fixed(self._tables(tensors)[0]) else None
+
+    def _tables(self, values: Sequence[Any]) -> tuple[set[str] | None, bool]:
+        """The paths of the rank's own tensors of whole numbers that the values follow from, if
+        from nothing else. Also whether the values count elements, and so are no entries of those.
+        """
+        with self._recorder.editing() as builder:
+            nodes = [
+                builder.node(self._recorder.value(v)) if isinstance(v, Tensor) else builder.lower(v)
+                for v in values
+                if isinstance(v, Tensor) or symbols_of(v)
+            ]
+        inputs, counts = [], False
+        for node in ancestors(*nodes, stop=self._recorder.constants.__contains__):
+            dtype = getattr(node.meta["val"], "dtype", torch.int64)
+            if dtype.is_floating_point or not (node.op == "placeholder" or _is_local(node)):
+                return None, False
+            counts |= dtype is torch.bool or node.target in _COUNTING
+            inputs += [node] * (node.op == "placeholder")
+        local = self._local_inputs()
+        reads: list[Any] = [local[each][0] if each in local else None for each in inputs]
+        is_local = all(isinstance(each, Read) for each in reads)
+        return {each.path for each in reads} if is_local else None, counts
+
+    def _is_fixed(self, tables: set[str] | None) -> bool:
+        """Once one size in a table must be a constant, a symbol for another would save no program,
+        and each costs a slow trace to find out."""
+        return tables is not None and bool(self._hints.sized) and tables <= self._hints.sized
 
     def truth(self, original: Callable[[Any], bool], condition: torch.SymBool) -> bool:
         """In place of `SymBool.__bool__`. The step's own test of a size leaves it symbolic."""
@@ -228,10 +259,12 @@ class Branches:
         if not symbols:
             return result
         place = _place()[0]
+        if isinstance(result, torch.SymBool) or place in self._hints.sized:
+            return self._constant(result)
+        tables, counts = self._tables(tracing.tree_leaves(result))
         for symbol in symbols:
-            self._places[symbol].add(place)
-        is_number = isinstance(result, torch.SymBool)
-        return self._constant(result) if is_number or place in self._hints.sized else result
+            self._places[symbol].update([place], tables if tables and not counts else ())
+        return self._constant(result) if self._is_fixed(tables) else result
 
     def _constant(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from spmd._torch import tracing
 from spmd.ir.sizes import Symbolic, expression
 
+_NO_SYMBOLS = re.compile("to contain only concrete integers|Expected IntList but got GenericList")
 _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
@@ -20,6 +22,24 @@ def depends_on_data(op: Any) -> bool:
     return getattr(op, "namespace", None) not in ("aten", "spmd") or bool(
         _DATA_DEPENDENT & {*op.tags}
     )
+
+
+def with_sizes_it_takes(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Some of torch's functions take no symbolic sizes. Theirs become constants."""
+    try:
+        return fn(*args, **kwargs)
+    except RuntimeError as error:
+        leaves, rebuild = tracing.flattened((args, kwargs))
+        sizes = [
+            n for each in leaves for n in (each.shape if isinstance(each, torch.Tensor) else [each])
+        ]
+        if torch.SymInt not in map(type, sizes) or not _NO_SYMBOLS.search(str(error)):
+            raise
+    for size in sizes:
+        if type(size) is torch.SymInt:
+            int(size)  # guards it, or for one that depends on data leads to another trace
+    args, kwargs = rebuild([int(each) if type(each) is torch.SymInt else each for each in leaves])
+    return fn(*args, **kwargs)
 
 
 def signature(value: Any) -> Any:
@@ -63,7 +83,7 @@ class FakeCache:
             return self.val(op(*args, **kwargs))
         key = op, signature(args), signature(tuple(kwargs.items())), torch.get_default_dtype()
         if (result := self._results.get(key)) is None:
-            result = self._results[key] = self.val(op(*args, **kwargs))
+            result = self._results[key] = self.val(with_sizes_it_takes(op, args, kwargs))
         return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

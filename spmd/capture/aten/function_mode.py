@@ -18,6 +18,7 @@ from spmd.capture.aten.attention import ATTENDING, call_attending
 from spmd.capture.aten.builder import HostScalar, ancestors, is_random
 from spmd.capture.aten.call_cache import CACHEABLE, CallCache
 from spmd.capture.aten.decompositions import decomposition
+from spmd.capture.aten.fake_cache import with_sizes_it_takes
 from spmd.capture.aten.gradients import Gradients
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.checks import is_validation
@@ -132,7 +133,7 @@ class Functions(TorchFunctionMode):
         if name in recurrent.RNNS and self._runs_whole_layers(*args):
             return recurrent.by_layers(name, *args)
         if name not in _NATIVE_ONLY:
-            return fn(*args, **kwargs)
+            return with_sizes_it_takes(fn, args, kwargs)
         with tracing.native_kernels():
             return fn(*args, **kwargs)
 

@@ -16,6 +16,7 @@ class RetraceHints:
     on_host: dict[str, bool] = field(default_factory=dict)  # whether a 0-d tensor is a number
     pin_text: bool = False  # a formatted number is used for more than printing
     # The places whose sizes depend on data, and which the step needs as constants all the same.
+    # Also the paths of inputs that hold such sizes, as a batch's picture sizes.
     sized: set[Hashable] = field(default_factory=set)
     skips_in_python: bool = False  # in this capture a `GradScaler`'s skip must be a branch
     first_steps: int = 0  # traces that created state

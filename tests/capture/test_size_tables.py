@@ -1,0 +1,44 @@
+"""Sizes that a step reads from a tensor of its batch, as of each picture's height and width."""
+
+import torch
+import torch.nn.functional as F
+
+from spmd.capture import trace
+from tests.oracle import Counting, check, randn
+
+
+def _update(opt, loss):
+    loss.backward()
+    opt.step()
+    opt.zero_grad()
+    return loss
+
+
+def test_a_function_that_takes_no_symbolic_size_gets_constants():
+    def step(model, opt, x, grid):
+        image = model(x)[None, None]
+        listed = F.interpolate(image, grid.tolist(), mode="bilinear", antialias=True)
+        shaped = F.interpolate(image, (len(x) + 1, 2), mode="bicubic", antialias=True)
+        return _update(opt, listed.square().mean() + shaped.square().mean())
+
+    def batch(call, rank):
+        return randn(call, 3 + call, 6), torch.tensor([2 + call % 2, 5])
+
+    check(step, batch=batch, calls=3)
+
+
+def test_one_trace_finds_that_a_table_holds_constants_and_a_count_stays_symbolic(monkeypatch):
+    def step(model, opt, x, grid, keep):
+        y = model(x[keep])
+        for size in grid.tolist():
+            y = y + len(torch.ones(size).unbind())
+            y = y * len(torch.arange(2).repeat_interleave(grid[0]).unbind())
+        return _update(opt, y.square().mean() / len(torch.ones(grid[1]).unbind()) / 100)
+
+    def batch(call, rank):
+        return randn(call, 6, 6), torch.tensor([2, 3]), torch.arange(6) < 2 + call
+
+    traces, run, backend = [], trace._Trace.run, Counting()
+    monkeypatch.setattr(trace._Trace, "run", lambda self: (traces.append(0), run(self))[1])
+    check(step, batch=batch, calls=4, backend=backend)
+    assert backend.count == 1 and len(traces) == 3  # one more is of the call that creates momentum

@@ -85,7 +85,9 @@ class Batches:
                 raise PartitionError(
                     f"The batches of rank {ranks[0]} and rank {rank} cannot be joined: "
                     f"{_listed(rows[0])} against {_listed(theirs)}.\n"
-                    "  Pass the same tensors, with the same dtypes, on every rank."
+                    "  Pass the same tensors, with the same dtypes, on every rank. A rank that "
+                    "has none of something, such as pictures, passes that tensor with no rows. "
+                    "Under DataParallel the ranks may pass different tensors."
                 )
         joined, ragged = [], {}
         for batch, entries in zip(batches, zip(*rows, strict=True), strict=True):

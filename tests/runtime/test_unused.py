@@ -210,7 +210,8 @@ def qwen2_vl():
     return transformers.Qwen2VLForConditionalGeneration(config), batch
 
 
-@pytest.mark.parametrize(("build", "style"), [(llava, "fully_shard"), (qwen2_vl, "fully_shard")])
+@pytest.mark.parametrize("style", ["replicate", "fully_shard"])
+@pytest.mark.parametrize("build", [llava, qwen2_vl])
 def test_vision_language_models_with_text_alone_on_one_rank(ranks, build, style):
     def job():
         warnings.simplefilter("ignore")

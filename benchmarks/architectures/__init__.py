@@ -1,0 +1,1 @@
+"""Trains every architecture of transformers at a tiny size, compiled and plain."""

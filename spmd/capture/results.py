@@ -12,7 +12,6 @@ from spmd.capture.aten.finalize import GraphFinalizer
 from spmd.capture.aten.gradients import Gradients
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.inputs import FakeInput
-from spmd.capture.origins import Retrace
 from spmd.capture.python import mutations
 from spmd.capture.python.mutations import Change
 from spmd.capture.python.object_tracker import ObjectTracker
@@ -37,8 +36,8 @@ class Results:
         self._inputs, self._origins = tracker.inputs, tracker.origins
         self._scanner = TemplateScanner(self.effects, tracker.known, tracker.origins)
 
-    def learn(self, changes: list[Change], hints: RetraceHints) -> None:
-        """Retraces at once if the step changes a baked-in value, as the next call would have to."""
+    def learn(self, changes: list[Change], hints: RetraceHints) -> bool:
+        """Whether the step changes a baked-in value, so that the next call needs a new trace."""
         paths = set()
         for change in changes:
             if change.store is mutations.store_items and change.where.role is Role.TENSOR:
@@ -49,9 +48,9 @@ class Results:
             if isinstance(read, Equal) and is_number(read.value) and type(read.value) is not bool:
                 is_new = type(change.value) is Scalar or not same(change.value, read.value)
                 paths.update([read.path] if is_new else [])
-        if paths - hints.changing:
-            hints.changing |= paths
-            raise Retrace
+        paths -= hints.changing
+        hints.changing |= paths
+        return bool(paths)
 
     def add_gradients(self, gradients: Gradients, recorder: Recorder) -> None:
         """Makes an output of each `.grad` that the step has changed."""

@@ -339,9 +339,11 @@ class _Trace:
         if changes is None:
             graph = finalizer.prefix(self._gradients.markers, self._branches.nodes)
         else:
-            results.learn(changes, hints)
+            is_outdated = results.learn(changes, hints)
             results.add_gradients(self._gradients, self._recorder)
             results.add(result, changes)
+            if is_outdated and not (results.creates_state and hints.first_steps < _MAX_FIRST_STEPS):
+                raise Retrace  # unless this trace serves only one call anyway
             measured = results.add_measurements(self._scaling.measured)
             graph = finalizer.finish(self._gradients.markers, hints, self._losses)
         self._scaling.check()

@@ -4,6 +4,7 @@ import collections
 
 import torch
 
+from spmd.capture import trace
 from tests.oracle import Counting, check, randn, train, with_sgd
 
 
@@ -50,6 +51,17 @@ def test_lists_of_metrics_that_the_step_reads_stay_right():
     for step in (counts, replaces):
         check(step, with_metrics, calls=3, between=cleared_now_and_then)
     check(has_one_twice, with_alias, calls=3)
+
+
+def test_a_counter_costs_no_trace_where_the_first_call_creates_state(monkeypatch):
+    def step(model, opt, totals, x, y):
+        totals["calls"] += 1
+        return train(model, opt, x, y)
+
+    traces, run = [], trace._Trace.run
+    monkeypatch.setattr(trace._Trace, "run", lambda self: traces.append(1) or run(self))
+    check(step, lambda: (*with_sgd(), {"calls": 0}), calls=3)
+    assert len(traces) == 2
 
 
 def rows_of(*counts):

@@ -8,6 +8,7 @@ from spmd.capture.override import Override
 from spmd.checkpoint import full_state_dict, load, load_pretrained, save
 from spmd.errors import CheckpointError, PartitionError, RankError, SpmdError, TraceError
 from spmd.modes import (
+    ContextParallel,
     DataParallel,
     DTensorExpandMode,
     Hybrid,
@@ -34,6 +35,7 @@ __all__ = [
     "COMPILED_OBJECT_KEY",
     "AutoParallel",
     "CheckpointError",
+    "ContextParallel",
     "DTensorExpandMode",
     "DataParallel",
     "Hybrid",

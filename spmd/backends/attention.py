@@ -23,6 +23,7 @@ from spmd.ir.attention import (
     spec_of,
 )
 from spmd.ir.layouts import aligned_rows, by_position, dense_rows
+from spmd.ir.nodes import wide_dtype
 from spmd.ir.rewriting import erase_unused, has_values
 from spmd.partition.decompose import record
 from spmd.partition.emit import Emitter
@@ -30,6 +31,7 @@ from spmd.partition.emit import Emitter
 aten = torch.ops.aten
 
 _LOGSUMEXP_ALIGNMENT = 1 if torch.version.hip else 32
+_MASKED_QUERIES = 1024  # for which a share of a long sequence builds its mask at once
 _CUDNN_HIDDEN = -65504.0  # what torch gives cuDNN in place of minus infinity
 
 
@@ -63,13 +65,62 @@ def run_math(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved
 def with_bias(spec: Spec, query: Tensor, key: Tensor) -> Spec:
     """The same mask for a kernel that takes a bias, and can skip what a causal one hides."""
     is_cudnn = spec.kernel == "cudnn"
-    rest = spec._replace(right=None) if spec.right == 0 else spec
+    is_causal = spec.right == 0 and not spec.is_shifted
+    rest = spec._replace(right=None) if is_causal else spec
     if all(each is None for each in rest[:6]):
         return spec
-    right = 0 if spec.right == 0 and not is_cudnn else None  # torch never gives cuDNN both
+    right = 0 if is_causal and not is_cudnn else None  # torch never gives cuDNN both
     hidden = _CUDNN_HIDDEN if is_cudnn else -math.inf
     bias = dense_bias(spec if right is None else rest, query, key, hidden)
     return Spec(bias, None, None, None, None, right, *spec[6:])
+
+
+def runs_in_parts(spec: Spec) -> bool:
+    """Whether `_in_parts` takes the queries a few at a time, as their mask would be large."""
+    if spec.start is None or spec.dropout_p or spec.kernel not in ("cpu", "efficient", "cudnn"):
+        return False
+    is_causal = spec.right == 0 and not spec.is_shifted and spec.kernel != "cudnn"
+    is_bare = spec.bias is None and spec.key_mask is None and not spec.is_shifted
+    is_native = spec.right is None or is_causal or (spec.right == 0 and is_bare)
+    return spec.query_ids is not None or spec.left is not None or not is_native
+
+
+def _in_parts(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | None) -> Any:
+    """Gives the kernel runs of queries, each with only the keys that its band reaches."""
+    kernel, queries, keys = KERNELS[spec.kernel], query.shape[2], key.shape[2]
+    is_cut = runs_in_parts(spec)
+    has_band = spec.start is not None and (spec.left, spec.right) != (None, None)
+    if not is_cut and not (has_band and spec.kernel == "flash" and queries != keys):
+        return kernel(query, key, value, spec, saved)
+    parts, step = [], _MASKED_QUERIES if is_cut else queries
+    wide = wide_dtype(key.dtype) if step < queries else key.dtype
+    totals = [torch.zeros_like(x, dtype=wide) for x in ((key, value) if saved else ())]
+    for top in range(0, queries, step):
+        rows, first = slice(top, top + step), spec.start + top
+        last = spec.start + min(top + step, queries)
+        low = 0 if spec.left is None else min(max(first - spec.left, 0), keys - 1)
+        high = keys if spec.right is None else min(max(last + spec.right, low + 1), keys)
+        seen = slice(low, high)
+        masks = [x if x is None else _block(x, rows, seen) for x in spec[:4]]
+        own = Spec(*masks, *spec[4:])._replace(start=first - low)
+        kept = saved and Saved(*(x[:, :, rows] for x in saved[:3]), *saved[3:])
+        results = kernel(query[:, :, rows], key[:, :, seen], value[:, :, seen], own, kept)
+        if saved is None:
+            parts.append(results[:2])
+            continue
+        for total, term in zip(totals, results[1:3], strict=True):
+            total[:, :, seen] += term
+        scores = [F.pad(results[3], (low, keys - high))] if saved.bias_grad else []
+        parts.append([results[0], *scores])
+    joined = [torch.cat(each, 2) if each[1:] else each[0] for each in zip(*parts, strict=True)]
+    if saved is None:
+        return *joined, *results[2:]
+    return joined[0], *(each.to(key.dtype) for each in totals), joined[-1]
+
+
+def _block(mask: Tensor, rows: slice, columns: slice) -> Tensor:
+    cuts = zip((rows, columns), mask.shape[2:], strict=True)
+    return mask[(..., *(cut if size > 1 else slice(None) for cut, size in cuts))]
 
 
 def _cpu(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | None) -> Any:
@@ -84,10 +135,13 @@ def _cpu(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | N
 
 
 def _flash(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | None) -> Any:
-    """It takes a window, and no other mask."""
+    """It takes a window, which it counts from the last query and key, and no other mask."""
+    shift = 0 if spec.start is None else key.shape[2] - query.shape[2] - spec.start
+    left = None if spec.left is None else spec.left + shift
+    right = None if spec.right is None else spec.right - shift
     inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    shared = None, None, query.shape[2], key.shape[2], spec.dropout_p, spec.right == 0
-    options = {"scale": spec.scale, "window_size_left": spec.left, "window_size_right": spec.right}
+    shared = None, None, query.shape[2], key.shape[2], spec.dropout_p, right == 0
+    options = {"scale": spec.scale, "window_size_left": left, "window_size_right": right}
     if saved is None:
         out, *rest, _ = aten._flash_attention_forward.default(*inputs, *shared, False, **options)
         return out.transpose(1, 2), *rest
@@ -158,7 +212,7 @@ def _laid_out(x: Tensor, like: Tensor, kernel: str, is_gradient: bool) -> Tensor
 
 def _forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     spec, inputs = Spec(*rest), (dense_rows(query), dense_rows(key), dense_rows(value))
-    out, logsumexp, *seeds = KERNELS[spec.kernel](*inputs, spec, None)
+    out, logsumexp, *seeds = _in_parts(*inputs, spec, None)
     out = _laid_out(out, query, spec.kernel, False)
     return out, logsumexp.contiguous(), *(seeds if spec.dropout_p else (None, None))
 
@@ -166,7 +220,7 @@ def _forward(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
 def _backward(grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Any:
     saved, spec = Saved(grad, *rest[:5]), Spec(*rest[5:])
     inputs = dense_rows(query), dense_rows(key), dense_rows(value)
-    *grads, scores = KERNELS[spec.kernel](*inputs, spec, saved)
+    *grads, scores = _in_parts(*inputs, spec, saved)
     pairs = zip(grads, (query, key, value), strict=True)
     grads = [_laid_out(each, like, spec.kernel, True) for each, like in pairs]
     return *grads, scores.contiguous() if saved.bias_grad else None

@@ -248,7 +248,7 @@ def _known_workspace(node: fx.Node) -> int | None:
     """The temporaries of spmd's own calls."""
     if node.target is collectives.all_gather:
         return output_bytes(node) * (1 if node.args[1] == 0 else 2)
-    if node.target is collectives.reduce_scatter:
+    if node.target in (collectives.reduce_scatter, collectives.all_to_all):
         return 2 * output_bytes(node.all_input_nodes[0])
     return node.meta.get("workspace", 0 if "runtime" in node.meta else None)
 

@@ -18,7 +18,7 @@ from spmd._torch.ops import OpOverload, is_kernel
 from spmd._torch.shapes import traced_size
 from spmd.cost.memory import is_alias, output_bytes
 from spmd.ir import collectives
-from spmd.ir.attention import Spec, attention, attention_backward, spec_of
+from spmd.ir.attention import attention, attention_backward
 from spmd.ir.head import Head, head, head_values
 from spmd.ir.nodes import tensors_in, transfer_of
 from spmd.partition.call import Call, elements
@@ -71,14 +71,25 @@ def flops(node: fx.Node) -> int:
         return count * elements(call["query"]) * _size(call["key"], -2)
     if call.op in (attention, attention_backward):
         count = (4 if call.op is attention else 10) * elements(call["query"])
-        return int(count * _keys_seen(spec_of(node), _size(call["key"], -2)))
+        return int(count * _keys_seen(call))
     return 0
 
 
-def _keys_seen(spec: Spec, length: int) -> float:
-    """By the average query: all but the two corners that the band leaves out."""
-    corners = (max(length - max(n, 0), 0) ** 2 for n in (spec.left, spec.right) if n is not None)
-    return length - sum(corners) / (2 * length)
+def _keys_seen(call: Call) -> float:
+    """By the average query."""
+    queries, keys = _size(call["query"], -2), _size(call["key"], -2)
+    start = 0 if call["start"] is None else traced_size(call["start"]) or 0
+
+    def before(reach: int) -> float:
+        """How many keys lie before the one that is so far from the query."""
+        ends = (start + reach, start + reach + queries)
+        low, high = (min(max(n, 0), keys) ** 2 / 2 + max(n - keys, 0) * keys for n in ends)
+        return (high - low) / queries
+
+    left, right = call["left"], call["right"]
+    return max(
+        (keys if right is None else before(right)) - (0 if left is None else before(-left)), 0
+    )
 
 
 def _size(value: Any, dim: int) -> int:

@@ -32,8 +32,7 @@ class Spec(NamedTuple):
     key_mask: Any = None  # (..., 1, keys), false for padding
     query_ids: Any = None  # (..., queries, 1), which must equal `key_ids`, as in packed sequences
     key_ids: Any = None  # (..., 1, keys)
-    # Query i sees the keys from i - left to i + right, so a causal mask has right = 0. For the
-    # queries from n on, the same mask has left - n and right + n.
+    # The query at position i sees the keys from i - left to i + right. Causal is right = 0.
     left: int | None = None
     right: int | None = None
     scale: float = 1.0
@@ -43,16 +42,26 @@ class Spec(NamedTuple):
     keep_p: float = 1.0
     kernel: str = "math"  # at first torch's choice for the traced call, and then the target's
     unmasked: str = ""  # the kernels that torch allows without the mask: its choice first
+    # Under context parallelism, the first query's position among the keys, which go on at least to
+    # the last one's if there is a band. The op then builds masks for a few queries at a time.
+    start: Any = None
 
     @property
     def is_causal(self) -> bool:
         """Whether no query sees a later key."""
         return self.right is not None and self.right <= 0
 
+    @property
+    def is_shifted(self) -> bool:
+        """Whether the band may start at a later key than the first."""
+        is_first = self.start is None or (isinstance(self.start, int) and self.start == 0)
+        return not is_first and (self.left, self.right) != (None, None)
+
 
 _SPEC = (
     "Tensor? bias, Tensor? key_mask, Tensor? query_ids, Tensor? key_ids, int? left, int? right, "
-    "float scale, float dropout_p, Tensor? keep, float keep_p, str kernel, str unmasked"
+    "float scale, float dropout_p, Tensor? keep, float keep_p, str kernel, str unmasked, "
+    "SymInt? start"
 )
 _INPUTS = "Tensor query, Tensor key, Tensor value"
 _SAVED = "Tensor out, Tensor logsumexp, Tensor? philox_seed, Tensor? philox_offset, bool bias_grad"
@@ -123,7 +132,7 @@ def dense_bias(spec: Spec, query: Tensor, key: Tensor, hidden: float = -math.inf
         seen.append(spec.query_ids == spec.key_ids)
     if spec.left is not None or spec.right is not None:
         rows, columns = (torch.arange(x.shape[2], device=x.device) for x in (query, key))
-        rows = rows[None, None, :, None]
+        rows = (rows + spec.start if spec.is_shifted else rows)[None, None, :, None]
         seen += [] if spec.left is None else [columns >= rows - spec.left]
         seen += [] if spec.right is None else [columns <= rows + spec.right]
     bias = spec.bias

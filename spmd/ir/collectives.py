@@ -3,6 +3,7 @@
 The partitioner emits a *functional* collective for each tensor: `all_reduce` and `broadcast`, each
 followed by `wait`, and the blocking `all_gather` and `reduce_scatter`. In those two, `sizes` gives
 each rank's length along `dim`, and need not be even. A `group` is a process group's name.
+`all_to_all` blocks too. It turns one such shard into another, along `new_dim` with `new_sizes`.
 Where collectives run beside compute, those of activations then become `start_all_gather` and
 `start_reduce_scatter`, which take equal shards along the first dimension and have a `wait`.
 
@@ -47,10 +48,15 @@ def resized(value: Tensor, dim: int, size: int) -> Tensor:
     return value.new_empty((*value.shape[:dim], size, *value.shape[dim + 1 :]))
 
 
-# The transports give these three their kernels.
+# The transports give these their kernels.
 _SHARDED = "(Tensor value, int dim, SymInt[] sizes, int rank, str group) -> Tensor"
 torch.library.define("spmd::all_gather", _SHARDED)
 torch.library.define("spmd::reduce_scatter", _SHARDED)
+torch.library.define(
+    "spmd::all_to_all",
+    "(Tensor value, int dim, SymInt[] sizes, int new_dim, SymInt[] new_sizes, int rank, str group)"
+    " -> Tensor",
+)
 torch.library.define("spmd::all_reduce", "(Tensor term, str group) -> Tensor")
 torch.library.register_fake("spmd::all_reduce", lambda term, group: term.new_empty(term.shape))
 
@@ -65,6 +71,14 @@ def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor
     return resized(term, dim, sizes[rank])
 
 
+@torch.library.register_fake("spmd::all_to_all")
+def _(
+    shard: Tensor, dim: int, sizes: Any, new_dim: int, new_sizes: Any, rank: int, _: str
+) -> Tensor:
+    return resized(resized(shard, dim, sum(sizes)), new_dim, new_sizes[rank])
+
+
+all_to_all = torch.ops.spmd.all_to_all.default
 all_gather = torch.ops.spmd.all_gather.default
 reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
 all_reduce = functional.all_reduce.default
@@ -73,7 +87,7 @@ start_all_gather = functional.all_gather_into_tensor.default
 start_reduce_scatter = functional.reduce_scatter_tensor.default
 wait = functional.wait_tensor.default
 direct_sum = torch.ops.spmd.all_reduce.default  # blocks
-COLLECTIVES = (all_gather, reduce_scatter, all_reduce, broadcast, wait, direct_sum)
+COLLECTIVES = (all_gather, reduce_scatter, all_to_all, all_reduce, broadcast, wait, direct_sum)
 # These go on reading their input until their wait. The other starts work on a copy.
 READ_IN_FLIGHT = {start_all_gather: "all_gather", start_reduce_scatter: "reduce_scatter"}
 

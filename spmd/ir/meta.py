@@ -99,6 +99,7 @@ class NodeMeta(TypedDict, total=False):
     reshard: Any  # partition, pipelining. On a `reshard` node, until it is lowered.
     purpose: Purpose  # passes, cost. What a collective moves.
     shares_work: Literal[True]  # passes. On a sum between tensor-parallel layers.
+    moves_tokens: Literal[True]  # passes, pipelining. On a context group's, of activations.
     accumulates: Literal[True]  # lowering, cost. It makes a total of a gradient's shards.
     per_microbatch: Literal[True]  # pipelining. On a random draw that each microbatch repeats.
     joined: Literal[True]  # `join_heads`. On a head that it has seen.

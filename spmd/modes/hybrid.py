@@ -9,6 +9,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from spmd.comm.mesh import fit_sizes
 from spmd.modes.base import StrategyMode
+from spmd.modes.context import ContextParallel
 from spmd.modes.pipeline import PipelineParallel
 from spmd.partition import Partitioned, Strategy
 
@@ -32,8 +33,9 @@ class Hybrid(StrategyMode):
                 )
             if mode._given_mesh is not None:
                 raise ValueError(f"{mode!r} has a `mesh`. Give the whole mesh to Hybrid instead.")
-        if (count := sum(isinstance(mode, PipelineParallel) for mode in modes)) > 1:
-            raise ValueError(f"Hybrid takes one PipelineParallel, not {count}.")
+        for kind in (PipelineParallel, ContextParallel):
+            if (count := sum(isinstance(mode, kind) for mode in modes)) > 1:
+                raise ValueError(f"Hybrid takes one {kind.__name__}, not {count}.")
         with_data = [mode for mode in modes if mode._strategies(1)[0].batches != "same"]
         batch_dims = {mode.input_batch_dim for mode in with_data or modes}
         if len(batch_dims) > 1:

@@ -48,6 +48,7 @@ class Strategy:
     policies: Mapping[str, Policy] = field(default_factory=dict)
     tensor_parallel: TensorOptions | None = None
     pipeline: bool = False  # the partitioner leaves the axis alone, as the step is cut afterwards
+    context: bool = False  # each rank computes a share of every sequence
 
     def policy(self, name: str | None) -> Policy:
         return self.policies.get(name or "") or Policy(self.style)
@@ -75,3 +76,8 @@ class Axis:
 def tensor_axis(axes: Sequence[Axis]) -> int | None:
     """The axis of tensor parallelism, if there is one."""
     return next((i for i, a in enumerate(axes) if a.strategy.tensor_parallel and a.size > 1), None)
+
+
+def context_axis(axes: Sequence[Axis]) -> int | None:
+    """The axis of context parallelism, if there is one."""
+    return next((i for i, a in enumerate(axes) if a.strategy.context and a.size > 1), None)

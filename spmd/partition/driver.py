@@ -18,6 +18,8 @@ from spmd.ir.collectives import group_of
 from spmd.partition.accumulation import accumulate_shards, fully_sharded
 from spmd.partition.axis import Axis
 from spmd.partition.call import user_line
+from spmd.partition.context.search import find_sequences
+from spmd.partition.decompose import original_op
 from spmd.partition.io_specs import DTensorPlacements
 from spmd.partition.localize import localize
 from spmd.partition.placement import SUM, VARYING
@@ -50,7 +52,9 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
     graph = ir.copy_graph(gm.graph)
     settle_user_collectives(graph, axes)
+    sequences = find_sequences(graph, axes, "is_prefix" in gm.meta)
     axes, hints = search(graph, axes)
+    hints.sequences = sequences
     is_whole = gm.meta.get("whole_gradients") or "is_aligned" in gm.meta
     scattered = frozenset() if is_whole else fully_sharded(graph, axes)
     accumulate_shards(graph, scattered)
@@ -68,12 +72,20 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
             f"all of it.{user_line(node)}",
             stacklevel=2,
         )
+    fallbacks = dict.fromkeys(plan.fallbacks)
+    for (layer, _), node in plan.whole_sequences.items():
+        fallbacks[name := str(original_op(node))] = None
+        warnings.warn(
+            f"ContextParallel gathers the whole sequence for {name} in {layer or 'the step'}, so "
+            f"every rank computes all of it.{user_line(node)}",
+            stacklevel=2,
+        )
     result = graph_module(local, gm)
     result.meta.update(gm.meta)
     inputs = [plan.io.inputs[node].dtensor for node in ir.inputs(graph)]
     outputs = [spec.dtensor for spec in plan.outputs]
     unreduced = dict(_unreduced(plan))
-    partitioned = Partitioned(result, inputs, outputs, list(plan.fallbacks), unreduced=unreduced)
+    partitioned = Partitioned(result, inputs, outputs, list(fallbacks), unreduced=unreduced)
     partitioned.scattered = scattered
     # The check keeps the whole plan alive, so only a step that can need it has one.
     has_sizes = any(info.role is ir.Role.SIZE for info in ir.inputs(graph).values())

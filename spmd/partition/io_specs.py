@@ -16,7 +16,7 @@ from spmd._torch.dtensor import StridedShard
 from spmd.errors import PartitionError
 from spmd.ir import Role
 from spmd.ir.extents import Shape, extent, shape_of, total
-from spmd.partition.axis import Axis, Policy, Style, tensor_axis
+from spmd.partition.axis import Axis, Policy, Style, context_axis, tensor_axis
 from spmd.partition.placement import (
     AVERAGE,
     BATCH,
@@ -53,7 +53,7 @@ class IOSpecs:
 
     def __init__(self, graph: fx.Graph, axes: Sequence[Axis]) -> None:
         self.axes = axes
-        self.tensor_axis = tensor_axis(axes)
+        self.tensor_axis, self.context_axis = tensor_axis(axes), context_axis(axes)
         # That axis is settled first, as others may shard within what it leaves.
         self.order = sorted(range(len(axes)), key=lambda axis: axis != self.tensor_axis)
         self.replicated: Placements = (REPLICATE,) * len(axes)
@@ -67,6 +67,7 @@ class IOSpecs:
         self.inputs = {n: self._input(n, s) for n, s in sources.items() if s.role is Role.BATCH}
         # The axes along which ranks hold different data.
         self.data_axes = {i for i, axis in enumerate(axes) if axis.per_rank}
+        self.data_axes |= set() if self.context_axis is None else {self.context_axis}
         for stored in self.inputs.values():
             self.data_axes |= {i for i, shard in shards(stored.placements) if shard.kind is BATCH}
         # Optimizer state follows its tensor, which may come later.
@@ -97,6 +98,8 @@ class IOSpecs:
         if result.role.is_state:
             node = self._by_name.get(result.name)
             return TensorSpec(self._own) if node is None else self.inputs[node]
+        if self.context_axis is not None:  # its ranks passed whole sequences
+            current = with_placement(current, self.context_axis, REPLICATE)
         pairs = zip(current, self._own, strict=True)
         return TensorSpec(tuple(p if is_shard(p, BATCH) else own for p, own in pairs))
 

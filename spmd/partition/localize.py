@@ -13,9 +13,12 @@ from spmd.errors import PartitionError
 from spmd.ir.attention import attention, attention_backward
 from spmd.ir.extents import extent, shape_of, total
 from spmd.partition.call import origin, user_line
+from spmd.partition.context.attention import is_fetched_again
+from spmd.partition.context.choose import token_arguments
 from spmd.partition.emit import Emitter
 from spmd.partition.local_ops import changes_on_shards, local_arguments, local_lookup
 from spmd.partition.placement import (
+    ATTENTION,
     AVERAGE,
     BATCH,
     REPLICATE,
@@ -124,9 +127,36 @@ class _Localizer:
                 whole, shape = with_placement(source, axis, REPLICATE), shape_of(value.meta["val"])
                 if is_shard(wanted[axis]) and consistent(shape, whole, self._axes):
                     self._get(value, source := whole)  # so that other ops share the gather
+            if between := self._before_exchange(value, source, wanted):
+                self._get(value, source := between)
             purpose = self._purpose(value, source, wanted)
             versions[wanted] = self._reshard(value, versions[source], source, wanted, purpose)
         return versions[wanted]
+
+    def _before_exchange(
+        self, value: fx.Node, source: Placements, wanted: Placements
+    ) -> Placements | None:
+        """A stop on the way, so that the context axis changes its shard while no other does."""
+        axis = self._plan.io.context_axis
+        if axis is None or not (is_shard(source[axis]) and is_shard(wanted[axis])):
+            return None
+        is_first = is_shard(source[axis], ATTENTION)  # it lies within the other axes' shards
+        others, own = (source, wanted) if is_first else (wanted, source)
+        between = with_placement(others, axis, own[axis])
+        is_new = between not in (source, wanted)
+        return (
+            between
+            if is_new and consistent(shape_of(value.meta["val"]), between, self._axes)
+            else None
+        )
+
+    def _keep_only_tokens(self, call: ShardedCall, axis: int) -> None:
+        """Forgets what the forward pass gathered for attention, so that it is freed there."""
+        for i in call.read:
+            if is_fetched_again(call, i, call.wanted[i][axis]):
+                versions = self._versions[call.operands[i]]
+                own = {has: node for has, node in versions.items() if is_shard(has[axis], BATCH)}
+                self._versions[call.operands[i]] = own or versions
 
     def _own_range(self, value: fx.Node, wanted: Placements) -> fx.Node | None:
         """This rank's piece of an `arange` over integers, made without the rest."""
@@ -254,6 +284,8 @@ class _Localizer:
 
     def _op(self, call: ShardedCall) -> Any:
         val: Any = call.node.meta.get("val")
+        if (along := self._plan.io.context_axis) is not None:
+            self._keep_only_tokens(call, along)
         operands = [
             self._get(each, call.wanted[i]) if i in call.read else self._unread(call, i)
             for i, each in enumerate(call.operands)
@@ -270,8 +302,9 @@ class _Localizer:
         context = call, call.rule, operands, self._axes, self._emitter
         if (local := local_lookup(*context)) is not None:
             return local
-        if changes_on_shards(call.rule):
-            changed = local_arguments(*context)
+        of_tokens = {} if along is None else token_arguments(call, self._axes, along)
+        if changes_on_shards(call.rule) or of_tokens:
+            changed = local_arguments(*context) | of_tokens
             local = self._rebuilt(call, call.rule.local_op or call.op, operands, changed)
         else:
             local = self._with_operands(call, operands)

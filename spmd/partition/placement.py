@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
+from spmd._torch.shapes import FloorDiv
 from spmd.ir.extents import Extent, Shape, magnitude, product, quotient, scaled, total
 from spmd.partition.axis import Axis
 
@@ -21,16 +23,18 @@ class Unsharded(enum.Enum):
 class ShardKind(enum.Enum):
     """Why a tensor is sharded, which tells the propagator what to do with the shard."""
 
-    BATCH = "the rank's rows of the batch, on which ops run"
+    BATCH = "the rank's rows or tokens of the batch, on which ops run"
     GATHERED = "state that is sharded to save memory, and gathered for use"
     NESTED = "the same, within the rows that a STATIONARY shard left to the rank"
     STATIONARY = "state that stays where it is, and what is computed from its shards"
     SEQUENCE = "the rank's tokens, between the products of tensor parallelism"
+    ATTENTION = "the heads or queries for which a rank of a context group attends"
 
     __hash__ = object.__hash__
 
 
-BATCH, GATHERED, NESTED, STATIONARY, SEQUENCE = ShardKind
+BATCH, GATHERED, NESTED, STATIONARY, SEQUENCE, ATTENTION = ShardKind
+_INNER = NESTED, ATTENTION  # these divide what another axis has left of their dimension
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,13 @@ def chunks(size: int, count: int) -> tuple[int, ...]:
     return tuple(max(0, min(piece, size - rank * piece)) for rank in range(count))
 
 
+def even_sizes(length: Extent, count: int) -> tuple[Extent, ...]:
+    """Pieces that differ by one at most, and add up whatever value a symbol takes."""
+    divide: Any = (lambda a, b: a // b) if isinstance(length, int) else FloorDiv
+    ends = [0, *(divide(length * rank, count) for rank in range(1, count)), length]
+    return tuple(total([end, -start]) for start, end in itertools.pairwise(ends))
+
+
 def stationary(shape: Shape, dim: int, count: int, blocks: int = 1) -> Shard:
     return Shard(dim, chunks(shape[dim] // blocks, count), blocks, STATIONARY)
 
@@ -112,7 +123,7 @@ def shards(placements: Placements) -> list[tuple[int, Shard]]:
     """The shards with their axes, in the order that they are cut: shortest blocks first."""
     found = [(axis, p) for axis, p in enumerate(placements) if isinstance(p, Shard)]
     if found[1:]:
-        found.sort(key=lambda each: (-magnitude(each[1].blocks), each[1].kind is NESTED))
+        found.sort(key=lambda each: (-magnitude(each[1].blocks), each[1].kind in _INNER))
     return found
 
 

@@ -69,6 +69,8 @@ class ShardingPlan:
     calls: dict[fx.Node, ShardedCall] = field(default_factory=dict)  # not for placeholders or items
     outputs: list[TensorSpec] = field(default_factory=list)
     fallbacks: dict[str, fx.Node] = field(default_factory=dict)  # each op's first replicated call
+    # The first op to gather a shared sequence, for each layer and line.
+    whole_sequences: dict[tuple[str, str], fx.Node] = field(default_factory=dict)
 
     def produced(self, value: fx.Node) -> Placements:
         if value.op == "placeholder":

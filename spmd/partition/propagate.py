@@ -7,7 +7,6 @@ shard hands its kind on to the results of the ops that run on it.
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,12 +15,14 @@ import torch
 from torch import fx
 
 from spmd import ir
-from spmd._torch.shapes import FloorDiv, traced_size
-from spmd.ir.extents import shape_of, total
+from spmd._torch.shapes import traced_size
+from spmd.ir.extents import shape_of
 from spmd.partition.axis import Axis, Strategy
 from spmd.partition.batch_rows import rows_in
 from spmd.partition.call import Call, is_stacked, origin
 from spmd.partition.choose import Chooser
+from spmd.partition.context.choose import TokenChooser, select_by_slice
+from spmd.partition.context.search import Sequences
 from spmd.partition.decompose import decompose, original_op
 from spmd.partition.decompositions import decompositions_of
 from spmd.partition.divergence import check_agrees
@@ -41,6 +42,7 @@ from spmd.partition.placement import (
     Shard,
     communicates,
     consistent,
+    even_sizes,
     is_shard,
     shards,
     with_placement,
@@ -48,16 +50,18 @@ from spmd.partition.placement import (
 from spmd.partition.plan import ShardedCall, ShardingPlan, is_item, producer
 from spmd.partition.rule import Builder, Choice
 from spmd.partition.rules import builder_for, follows_from_signature, takes_shape_only
+from spmd.partition.tensor.user_plan import any_block
 
 aten = torch.ops.aten
 
 
 @dataclass
 class Hints:
-    """What the tensor-parallel search found for the forward pass, along the tensor axis."""
+    """What the searches found for the forward pass. The first two are for the tensor axis."""
 
     activations: dict[fx.Node, Shard] = field(default_factory=dict)
     gathered: set[fx.Node] = field(default_factory=set)  # on purpose, so with no warning
+    sequences: Sequences = field(default_factory=Sequences)
 
 
 def propagate(
@@ -129,6 +133,8 @@ class _Propagator:
             if axis == self._io.tensor_axis:
                 known = hints.activations | known
             self._choosers.append(Chooser(self._io, axis, known))
+        along = self._io.context_axis
+        self._tokens = None if along is None else TokenChooser(plan.io.axes, along, hints.sequences)
         # The placements from which later ops should start, if not those that a value was made in.
         self._preferred: dict[fx.Node, Placements] = {}
         self._whole: set[tuple[fx.Node, int]] = set()  # values gathered along an axis
@@ -153,6 +159,7 @@ class _Propagator:
                 self._activations.add(node)
             if isinstance(node.meta.get("val"), torch.Tensor):
                 self._find_rows(node)
+                self._follow_tokens(node)
                 self._follow_hints(node)
         return placed
 
@@ -254,17 +261,27 @@ class _Propagator:
             return None
         # Tensor parallelism cuts and joins blocks by `Rule.by_blocks`, or not at all.
         only_tensor = all(axis == self._io.tensor_axis for axis, _ in gathered)
-        if not (only_tensor and call.name in ("slice", "cat")):
-            for function in decompositions_of(call, [shard for _, shard in gathered]):
-                if (parts := decompose(call, self._emitter, function)) is not None:
-                    return parts
-        if not all(self._expects_gather(call, shard) for _, shard in gathered):
+        of_tokens = any(a == self._io.context_axis and s.kind is BATCH for a, s in gathered)
+        if of_tokens and self._tokens and call.name == "select":
+            functions: Iterable[Any] = [] if self._tokens.is_in_loop(node) else [select_by_slice]
+        elif only_tensor and call.name in ("slice", "cat"):
+            functions = []
+        else:
+            functions = decompositions_of(call, [shard for _, shard in gathered])
+        for function in functions:
+            if (parts := decompose(call, self._emitter, function)) is not None:
+                return parts
+        if of_tokens:
+            layer = any_block(f"{origin(node).module}.")[:-1]
+            self._plan.whole_sequences.setdefault((layer, origin(node).source), node)
+        elif not all(self._expects_gather(call, shard) for _, shard in gathered):
             self._plan.fallbacks.setdefault(str(original_op(node)), node)
         return None
 
     def _context(self, node: fx.Node) -> Hashable:
         """All that `_choose` goes by besides the call's signature."""
         facts: list[Any] = [origin(node).phase, is_stacked(node)]
+        facts.append(self._tokens and self._tokens.facts(node))
 
         def note(source: fx.Node) -> None:
             is_norm = source.target is aten.linalg_vector_norm.default
@@ -294,6 +311,10 @@ class _Propagator:
                 call.adopt(axis, Choice(inputs, [VARYING] * len(call.outputs)))
                 continue
             has = {i: self._current(call.operands[i])[axis] for i in seen}
+            along = self._tokens if axis == self._io.context_axis else None
+            if along and (choice := along.choice(call, has)):
+                call.adopt(axis, choice)
+                continue
             if not (has := {i: p for i, p in has.items() if isinstance(p, Shard | Partial)}):
                 continue
             seeds = self._seeds(call, has, on_gradients)
@@ -337,6 +358,8 @@ class _Propagator:
             if wants is not REPLICATE or not communicates(has, wants):
                 continue
             self._whole.add((value, axis))
+            if self._tokens and axis == self._io.context_axis and is_shard(has, BATCH):
+                self._tokens.gathered[shape_of(value.meta["val"])] = has  # type: ignore[assignment]
             # A parameter gathered for the forward pass is freed, and its shard goes on.
             is_update = origin(user).phase == "update" and value.op != "placeholder"
             if isinstance(has, Partial) or (is_update and not is_shard(has, BATCH)):
@@ -367,6 +390,17 @@ class _Propagator:
                     self._whole.add((value, axis))
                     break
 
+    def _follow_tokens(self, value: fx.Node) -> None:
+        """After an op that has moved tokens, each rank goes back to its even share of them."""
+        if self._tokens is None or (axis := self._io.context_axis) is None:
+            return
+        node, output = producer(value)
+        call = self._plan.calls[node]
+        has = {i: self._current(call.operands[i])[axis] for i in call.read}
+        wish = self._tokens.afterwards(call, output, has)
+        if placements := self._with(value, self._current(value), axis, wish):
+            self._preferred[value] = placements
+
     def _follow_hints(self, value: fx.Node) -> None:
         """Reduces a value where the minimum cut said, and shards it where the search did."""
         if (axis := self._io.tensor_axis) is None:
@@ -393,12 +427,7 @@ class _Propagator:
         free = [dim for dim, size in enumerate(shape[:-1]) if size != 1 and dim not in taken]
         if not free or shape[-1] == 1 or traced_size(value.meta["val"].shape[free[-1]]) is None:
             return None
-        # The pieces differ by one at most, and add up whatever value a symbol takes.
-        length = shape[free[-1]]
-        divide: Any = (lambda a, b: a // b) if isinstance(length, int) else FloorDiv
-        ends = [0, *(divide(length * rank, count) for rank in range(1, count)), length]
-        sizes = tuple(total([end, -start]) for start, end in itertools.pairwise(ends))
-        return Shard(free[-1], sizes, kind=SEQUENCE)
+        return Shard(free[-1], even_sizes(shape[free[-1]], count), kind=SEQUENCE)
 
 
 def _unflattened(value: fx.Node) -> fx.Node:

@@ -16,6 +16,7 @@ from spmd import ir
 from spmd._torch.shapes import symbols_of
 from spmd.ir.attention import attention_backward
 from spmd.partition.call import elements, origin
+from spmd.partition.context.spans import span_choice
 from spmd.partition.placement import BATCH, REPLICATE, Partial, Placements, Shard, Unsharded
 from spmd.partition.plan import ShardedCall, ShardingPlan, producer
 from spmd.partition.rule import Choice
@@ -71,6 +72,9 @@ def _better(plan: ShardingPlan, call: ShardedCall, axis: int, wishes: set[Any]) 
         return None
     if plan.io.axes[axis].per_rank and origin(call.node).phase != "update":
         return None
+    is_span = axis == plan.io.context_axis and call.name == "slice_backward" and shard.kind is BATCH
+    if is_span and (choice := span_choice(call, len(call.inputs), shard)):
+        return choice
     return None if call.rule is None else call.rule.from_output(call, shard)
 
 

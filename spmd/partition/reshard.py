@@ -24,6 +24,7 @@ from spmd.partition.placement import (
     Partial,
     Placements,
     Shard,
+    Unsharded,
     communicates,
     local_shape,
     pads,
@@ -80,6 +81,9 @@ class _Lowering:
         spec, axes = self._spec, self._axes
         for axis in spec.from_first:
             self._communicate(collectives.broadcast, 0, axes[axis].group)
+        if (moved := _exchanged_axis(spec, axes)) is not None:
+            self._exchange(moved)
+            return self._value
         kept = _common_shards(spec.source, spec.target)
         for axis, shard in reversed(shards(spec.source)):
             if pads(shard, spec.target[axis]):
@@ -128,6 +132,8 @@ class _Lowering:
         self._sharding = with_placement(self._sharding, axis, self._spec.target[axis])
         self._apply(op, *args, shape=shape)
         self._value.meta.update(purpose=self._spec.purpose, owner=self._spec.owner)
+        if self._axes[axis].strategy.context and self._spec.purpose == "activation" and self._shape:
+            self._value.meta["moves_tokens"] = True
         is_sum = op in (collectives.all_reduce, collectives.reduce_scatter)
         if is_sum and args[-1] in self._tensor_groups:
             self._value.meta["shares_work"] = True
@@ -158,6 +164,13 @@ class _Lowering:
 
     def _reshape(self, shape: Shape) -> None:
         self._apply(aten.reshape.default, shape, shape=shape)
+
+    def _exchange(self, axis: int) -> None:
+        along, spec = self._axes[axis], self._spec
+        cuts: Any = spec.source[axis], spec.target[axis]
+        args = [each for shard in cuts for each in (shard.dim, list(shard.sizes))]
+        shape = local_shape(spec.shape, spec.target, self._axes)
+        self._communicate(collectives.all_to_all, *args, along.rank, along.group, shape=shape)
 
     def _gather(self, axis: int, shard: Shard) -> None:
         along = self._axes[axis]
@@ -228,6 +241,21 @@ class _Lowering:
 
 def _spliced(shape: Shape, dim: int, count: int, *sizes: Extent) -> Shape:
     return (*shape[:dim], *sizes, *shape[dim + count :])
+
+
+def _exchanged_axis(spec: Reshard, axes: Sequence[Axis]) -> int | None:
+    """The context axis, if all that changes is how it makes the last cut of a dimension."""
+    pairs = enumerate(zip(spec.source, spec.target, strict=True))
+    changed = [i for i, (a, b) in pairs if a != b and {type(a), type(b)} != {Unsharded}]
+    if len(changed) != 1 or not axes[axis := changed[0]].strategy.context:
+        return None
+    for placements in (spec.source, spec.target):
+        if not isinstance(own := placements[axis], Shard) or own.is_gathered:
+            return None
+        cuts = [(i, shard) for i, shard in shards(placements) if shard.dim == own.dim]
+        if cuts[-1][0] != axis or any(shard.blocks != 1 for _, shard in cuts):
+            return None
+    return axis
 
 
 def _common_shards(source: Placements, target: Placements) -> set[int]:

@@ -39,7 +39,7 @@ from spmd.partition.rule import Builder, Rule
 from spmd.partition.rules import builder_for
 from spmd.partition.rules.elementwise import pointwise
 from spmd.partition.rules.layers import NONE
-from spmd.partition.rules.shapes import along
+from spmd.partition.rules.shapes import along, except_for
 
 aten = torch.ops.aten
 _JOINED = Strategy("joined")
@@ -345,6 +345,9 @@ def _spread_each(graph: fx.Graph) -> None:
 
 
 def _collective(call: Call) -> Rule | None:
+    if call.op is collectives.all_to_all:
+        factors = except_for((call["dim"], call["new_dim"]), len(call.input_shapes[0]))
+        return Rule([factors], [factors])
     return (along() if "dim" in call.arguments else pointwise())(call)
 
 

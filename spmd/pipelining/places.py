@@ -151,7 +151,9 @@ class Placement:
                 continue
             earlier = (turns.get(arg, -1) for arg in node.all_input_nodes if is_each(arg))
             turn = turns[node] = max(earlier, default=-1)
-            follows = leader(node) or is_collective(node) or node.target is combine
+            is_fetched_again = "moves_tokens" in node.meta and origin(node).phase == "backward"
+            is_sent = is_collective(node) and not is_fetched_again
+            follows = leader(node) or is_sent or node.target is combine
             if (turn < 0 or not follows) and not self._floats(node):
                 stage = self._cuts.stage_of(node)
                 turns[node] = max(turn, last - stage if origin(node).phase == "backward" else stage)

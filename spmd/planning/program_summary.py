@@ -66,7 +66,9 @@ def mesh_groups(mode: ParallelMode) -> dict[str, Group]:
     strategies = mode._strategies(mesh.ndim)
     is_mixed = sum(each.batches != "same" for each in strategies) > 1
     for dim, (member, strategy) in enumerate(zip(members, strategies, strict=True)):
-        if strategy.batches == "same":
+        if strategy.context:
+            name = "context"
+        elif strategy.batches == "same":
             name = "pipeline" if isinstance(member, PipelineParallel) else "tensor"
         else:
             name = "shard" if is_mixed and strategy.style != "replicate" else "data"

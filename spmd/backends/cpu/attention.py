@@ -93,7 +93,8 @@ def _blocked(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved
     call = native.record(
         *(field for x in (query, key, value, *kept, *masks, *grads) for field in _fields(x)),
         *(rows, heads, key_heads, queries, keys, width, value_width),
-        *(_NO_LIMIT if side is None else side for side in (spec.left, spec.right)),
+        _NO_LIMIT if spec.left is None else spec.left - (spec.start or 0),
+        _NO_LIMIT if spec.right is None else spec.right + (spec.start or 0),
         spec.kernel == _BLOCKED["math"],
         torch.get_num_threads(),
     )

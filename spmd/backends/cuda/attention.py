@@ -20,7 +20,14 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spmd._torch.shapes import largest
-from spmd.backends.attention import Saved, rewrite_attention, run_math, run_op, with_bias
+from spmd.backends.attention import (
+    Saved,
+    rewrite_attention,
+    run_math,
+    run_op,
+    runs_in_parts,
+    with_bias,
+)
 from spmd.errors import SpmdError
 from spmd.ir.attention import Spec, repeat_heads, sum_heads
 from spmd.ir.extents import extent
@@ -44,9 +51,11 @@ def choose_attention_kernels(gm: fx.GraphModule, context: Any) -> None:
 
 def _choose(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | None) -> Any:
     unmasked, band = spec.unmasked.split(), [n for n in (spec.left, spec.right) if n is not None]
-    # Flash counts a band from the last key, and the op from the first.
-    is_regular = not band or (min(band) >= 0 and extent(query.shape[2]) == extent(key.shape[2]))
+    # Flash counts a band from the last key, and the op from the first, or else from `start`.
+    is_square = extent(query.shape[2]) == extent(key.shape[2])
+    is_regular = not band or (min(band) >= 0 and (is_square or spec.start is not None))
     is_windowed = spec.left is not None or spec.right not in (None, 0)
+    is_windowed |= bool(band) and not is_square
     if unmasked and is_regular and spec.bias is None and spec.query_ids is None:
         if spec.key_mask is None and not is_windowed:
             spec = spec._replace(kernel=unmasked[0])
@@ -66,7 +75,7 @@ def _choose(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved 
         )
     if spec.kernel == "math":
         return run_math(query, key, value, spec, saved)
-    if spec.kernel != "flash":
+    if spec.kernel != "flash" and not runs_in_parts(spec):
         spec = with_bias(spec, query, key)  # here, where a compiler can fuse it
     if spec.kernel != "efficient":
         return run_op(query, key, value, spec, saved)
@@ -96,7 +105,7 @@ def _flash_with_padding(
     which keeps its numbers finite, and its result and gradient are zeroed instead.
     """
     width, size = query.shape[3], (_PENALTY / _EXTRA / spec.scale) ** 0.5
-    sees_keys, zero = _sees_keys(spec), query.new_zeros(())
+    sees_keys, zero = _sees_keys(spec, query.shape[2]), query.new_zeros(())
     is_own = torch.arange(width + _EXTRA, device=query.device) < width
 
     def widened(x: Tensor, extra: Tensor | None = None) -> Tensor:
@@ -127,15 +136,16 @@ def _zeroed(x: Tensor, kept: Tensor) -> Tensor:
     return torch.where(kept.transpose(1, 2), x.transpose(1, 2), 0).transpose(1, 2)
 
 
-def _sees_keys(spec: Spec) -> Tensor:
+def _sees_keys(spec: Spec, queries: int) -> Tensor:
     """For each query, whether its band has a key that is no padding."""
     if spec.left is None and spec.right is None:
         return spec.key_mask.any(3, keepdim=True)
     counts = spec.key_mask.cumsum(3)
-    if spec.left is None and spec.right == 0:
+    if spec.left is None and spec.right == 0 and extent(queries) == extent(counts.shape[3]):
         return counts.mT > 0
     length = counts.shape[3]
-    before, places = F.pad(counts, (1, 0)), torch.arange(length, device=counts.device)
+    before, places = F.pad(counts, (1, 0)), torch.arange(queries, device=counts.device)
+    places = places + spec.start if spec.is_shifted else places
     ends = places + (length if spec.right is None else spec.right + 1)
     starts = places - (length if spec.left is None else spec.left)
     first, last = (before.index_select(3, each.clamp(0, length)) for each in (starts, ends))

@@ -43,3 +43,10 @@ def _(shard: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tenso
 @torch.library.impl("spmd::reduce_scatter", "default")
 def _(term: Tensor, dim: int, sizes: list[int], rank: int, group: str) -> Tensor:
     return best_transport(group, term.device).scatter(term, dim, sizes)
+
+
+@torch.library.impl("spmd::all_to_all", "default")
+def _(
+    shard: Tensor, dim: int, sizes: list[int], new_dim: int, new: list[int], rank: int, group: str
+) -> Tensor:
+    return best_transport(group, shard.device).reshard(shard, dim, sizes, new_dim, new)

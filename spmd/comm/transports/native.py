@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -162,6 +163,26 @@ class Transport:
         _reduce_scatter(total, terms, group=resolve_group(self.group))
         return _join(own, dim, sizes, [self.rank])
 
+    def reshard(
+        self, shard: Tensor, dim: int, sizes: list[int], new_dim: int, new_sizes: list[int]
+    ) -> Tensor:
+        """The kernel of `collectives.all_to_all`. The piece that stays is copied only once."""
+        if dim == new_dim:
+            old, new = sizes, new_sizes
+            sizes, new_sizes = _overlaps(new, self.rank, old), _overlaps(old, self.rank, new)
+        leaving = list(shard.split(new_sizes, new_dim))
+        own = leaving[self.rank]
+        shapes = [(*own.shape[:dim], size, *own.shape[dim + 1 :]) for size in sizes]
+        leaving[self.rank], shapes[self.rank] = shard.new_empty(0), (0,)
+        sent, rooms = _flat(shard, [each.shape for each in leaving])
+        received, pieces = _flat(shard, shapes)
+        copy_all(rooms, leaving)
+        counts = ([each.nbytes for each in side] for side in (pieces, rooms))
+        as_bytes = (each.view(torch.uint8) for each in (received, sent))
+        dist.all_to_all_single(*as_bytes, *counts, resolve_group(self.group))
+        pieces[self.rank] = own
+        return torch.cat(pieces, dim, out=resized(own, dim, sum(sizes)))
+
     def connect(self) -> None:
         """All ranks call it before `post`, in which only two of them take part."""
 
@@ -224,6 +245,19 @@ class Transport:
             copy_all(theirs, arrived)
 
         return run
+
+
+def _overlaps(sizes: list[int], rank: int, others: list[int]) -> list[int]:
+    """How much of the rank's piece lies in each piece of another split."""
+    start, end = sum(sizes[:rank]), sum(sizes[: rank + 1])
+    borders = (min(max(each, start), end) for each in itertools.accumulate(others, initial=0))
+    return [high - low for low, high in itertools.pairwise(borders)]
+
+
+def _flat(like: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, list[Tensor]]:
+    """New memory, and views of it with those shapes, end to end."""
+    flat = like.new_empty(sum(numels := [math.prod(shape) for shape in shapes]))
+    return flat, [part.view(shape) for part, shape in zip(flat.split(numels), shapes, strict=True)]
 
 
 def _stack(shards: Tensor, dim: int, sizes: list[int], ranks: list[int]) -> Tensor:

@@ -18,6 +18,15 @@ def _attention(call: Call) -> Rule:
     return Rule(*terms, linear_in=(0,) if linear_in else (), needs_elements=True)
 
 
+def by_queries(call: Call) -> Rule:
+    """For context parallelism alone, which also tells the op where its run of queries starts."""
+    if call.op is attention:
+        formula = f"x,k,k,{_MASKS}->x,__q,*,*"
+    else:
+        formula = f"x,x,k,k,x,__q,*,*,{_MASKS}->x,k,k,x"
+    return Rule(*parse(formula.replace("x", "__q_").replace("k", "____"), call))
+
+
 RULES: dict[str, Builder] = dict.fromkeys(
     ["spmd::attention", "spmd::attention_backward"], _attention
 )

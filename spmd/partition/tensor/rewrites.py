@@ -22,11 +22,11 @@ def repeat_grouped_heads(graph: fx.Graph, count: int) -> None:
     for call in map(Call, attention_nodes(graph)):
         heads, shared = call["query"].shape[1], call["key"].shape[1]
         if shared not in (1, heads) and shared % count and not heads % count:
-            decompose(call, Emitter(graph), functools.partial(_with_own_heads, call.op))
+            decompose(call, Emitter(graph), functools.partial(with_repeated_heads, call.op, heads))
 
 
-def _with_own_heads(op: Any, a: Arguments) -> Any:
-    repeated = {name: repeat_heads(a[name], a["query"].shape[1]) for name in ("key", "value")}
+def with_repeated_heads(op: Any, heads: int, a: Arguments) -> Any:
+    repeated = {name: repeat_heads(a[name], heads) for name in ("key", "value")}
     results = op(*(a | repeated).values())
     if op is attention:
         return results

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from spmd.ir.effects import Effects, drop_dead_nodes, is_collective
-from spmd.ir.nodes import insert_op
+from spmd.ir.nodes import insert_op, phase
 
 
 def dedup_collectives(gm: fx.GraphModule, context: Any = None) -> None:
@@ -30,7 +30,9 @@ def dedup_collectives(gm: fx.GraphModule, context: Any = None) -> None:
         equal[node] = node
         if effects.is_free(node):
             keywords = key(sorted(node.kwargs.items())) if node.kwargs else ()
-            equal[node] = first_with.setdefault((node.target, key(node.args), keywords), node)
+            # Tokens that the backward pass fetches again are not to be kept for it.
+            when = phase(node) if "moves_tokens" in node.meta else None
+            equal[node] = first_with.setdefault((node.target, key(node.args), keywords, when), node)
 
     repeats = [node for node in graph.nodes if is_collective(node) and equal[node] is not node]
     for node in reversed(repeats):

@@ -25,6 +25,7 @@ def config(family, width=16, **options):
         }
         sizes["head_dim"] = width // options.get("num_attention_heads", 4)
     sizes |= {"vocab_size": VOCABULARY, "use_cache": False, "bos_token_id": 1, "eos_token_id": 1}
+    family = {"Gemma3": "Gemma3Text"}.get(family, family)
     return getattr(transformers, f"{family}Config")(**sizes | options)
 
 

@@ -1,6 +1,7 @@
 """What the CUDA target makes of attention is exact, given kernels that do as they are told."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,3 +38,38 @@ def test_every_pattern_of_padding(band, monkeypatch):
     for each in (spec, spec._replace(key_mask=masks.view(8, 4, 1, 5).repeat(4, 1, 1, 1))):
         oracle.assert_same(both_passes(_choose, inputs, each), both_passes(run_math, inputs, each))
     assert used == {"efficient" if band == (2, -1) else "flash"}
+
+
+def flash_by_maths(query, key, value, saved, is_causal, scale, window_size_left, window_size_right):
+    """As flash is documented: the last query lines up with the last key."""
+    assert min(window_size_left or 0, window_size_right or 0) >= 0
+    ahead, right = key.shape[1] - query.shape[1], 0 if is_causal else window_size_right
+    left = None if window_size_left is None else window_size_left - ahead
+    spec = Spec(left=left, right=None if right is None else right + ahead, scale=scale)
+    return run_math(*(x.transpose(1, 2) for x in (query, key, value)), spec, saved)
+
+
+@pytest.mark.parametrize("band", [(None, 0), (None, None), (2, 0), (1, 2), (2, None)])
+def test_flash_on_a_run_of_queries(band, monkeypatch):
+    def forward(*args, **options):
+        out, logsumexp, *_ = flash_by_maths(*args[:3], None, args[8], **options)
+        return out.transpose(1, 2), logsumexp, None, None, None
+
+    def backward(grad, *args, **options):
+        saved = Saved(grad.transpose(1, 2), None, None, None, None, False)
+        return [
+            x.transpose(1, 2) for x in flash_by_maths(*args[:3], saved, args[10], **options)[:3]
+        ]
+
+    ops = SimpleNamespace(
+        _flash_attention_forward=SimpleNamespace(default=forward),
+        _flash_attention_backward=SimpleNamespace(default=backward),
+    )
+    monkeypatch.setattr(attention, "aten", ops)
+    monkeypatch.setattr(attention, "KERNELS", {"flash": attention.KERNELS["flash"]})
+    masks = torch.tensor(list(itertools.product([False, True], repeat=7)))[:, None, None]
+    inputs = [oracle.randn(i, 128, 2, length, 8) for i, length in enumerate([3, 7, 7, 3])]
+    for start, mask in itertools.product((0, 1, 4), (None, masks)):
+        spec = Spec(None, mask, None, None, *band, 0.3, unmasked="flash")
+        spec = spec._replace(start=start)
+        oracle.assert_same(both_passes(_choose, inputs, spec), both_passes(run_math, inputs, spec))

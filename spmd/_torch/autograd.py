@@ -13,6 +13,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.hooks import RemovableHandle
 
 IS_ANY_TRUE, ITEM = torch.ops.aten._is_any_true.default, torch.ops.aten._local_scalar_dense.default
+FUNCTION_BASE = torch.autograd.function._SingleLevelFunction  # every `apply` passes through it
 R = TypeVar("R")
 _NOTHING = contextlib.nullcontext()
 

@@ -77,6 +77,8 @@ FAKE_ATTRIBUTES = {"fake_mode", "fake_device", "constant", "real_tensor", "pytyp
 DROPOUT = torch._VF, "dropout"  # what `nn.functional.dropout` calls
 CHECK_ALL = torch, "_check_tensor_all_with"
 CHECK = torch, "_check_with"
+COND = torch.ops.higher_order.cond
+PACK, PAD_PACKED = torch._pack_padded_sequence, torch._pad_packed_sequence
 is_all_true = torch._is_all_true
 BACKWARD_ENTRY = torch.autograd, "_engine_run_backward"
 
@@ -127,6 +129,17 @@ def fake_maker(like: FakeTensor) -> Callable[[], FakeTensor]:
 
 def is_seeded(op: Any) -> bool:
     return isinstance(op, OpOverload) and torch.Tag.nondeterministic_seeded in op._tags
+
+
+def takes_functions(fn: Any) -> bool:
+    """Whether it is a higher-order op, other than that of an `autograd.Function` under `vmap`."""
+    return type(fn).__module__.startswith("torch._higher_order_ops")
+
+
+def assume(*facts: Any) -> None:
+    """Tells the shape environment what holds of a size that depends on data."""
+    for fact in facts:
+        torch._check(fact)
 
 
 def is_only_mode(mode: TorchDispatchMode) -> bool:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from spmd import ir
-from spmd._torch import amp, settings, tracing
+from spmd._torch import amp, flex, settings, tracing
 from spmd.capture import checks
 from spmd.capture.aten.builder import Builder
 from spmd.capture.aten.finalize import CapturedGraph, GraphFinalizer
@@ -26,6 +26,7 @@ from spmd.capture.branches import Branches, Outcomes, Undecided
 from spmd.capture.buffers import BufferSync
 from spmd.capture.captured import Captured
 from spmd.capture.ddp import DdpCalls
+from spmd.capture.higher_order import HigherOrderOps
 from spmd.capture.inputs import Batch, FakeInput, Inputs
 from spmd.capture.loss_scaling import LossScaling
 from spmd.capture.origins import Origins, Retrace
@@ -34,7 +35,7 @@ from spmd.capture.precision import parameter_casts
 from spmd.capture.python import print_replay
 from spmd.capture.python.draws import Draws
 from spmd.capture.python.environment import Environment
-from spmd.capture.python.frames import FrameWatcher
+from spmd.capture.python.frames import FrameWatcher, is_watched
 from spmd.capture.python.guard import Guard
 from spmd.capture.python.object_tracker import ObjectTracker
 from spmd.capture.python.patches import wrapped
@@ -126,6 +127,9 @@ class _Trace:
             *(self._inputs.touched, self._draws, self._branches.constant_size),
         )
         self._casts = parameter_casts(options.param_dtype, self._inputs)
+        self._functions.handlers |= HigherOrderOps(
+            self._inputs, (self._functions, self._casts)
+        ).handlers
         self._inputs.expect(call.batches, symbols)
         self._losses: list[fx.Node] = []  # noted only if ranks' lengths may differ
         self._environment = Environment()
@@ -250,11 +254,12 @@ class _Trace:
             wrapped(
                 *tracing.CHECK_ALL, functools.partial(self._prints.drop_message, checks.check_all)
             ),
-            wrapped(*tracing.CHECK, checks.check_number),
+            wrapped(*tracing.CHECK, self._check_number),
             *(wrapped(torch.SymInt, name, self._size_text) for name in ("__repr__", "__format__")),
             *(wrapped(logging.Logger, name, self._prints.log) for name in LOG_METHODS),
             wrapped(torch.SymBool, "__bool__", self._branches.truth),
             wrapped(*amp.MAYBE_STEP, self._scaling.maybe_step),
+            wrapped(*flex.WARNING, flex.unless_about_compiling),
             self._draws.recording(),
             TritonLaunches(self._tracker).recording(),
             *([tracing.enable_python_dispatcher()] if self._inputs.symbols else []),
@@ -269,6 +274,11 @@ class _Trace:
             for context in contexts:
                 stack.enter_context(context)
             yield
+
+    def _check_number(self, *args: Any, **kwargs: Any) -> None:
+        if is_watched():  # and so not one of the many checks in torch's shape functions
+            return self._prints.drop_message(checks.check_number, *args, **kwargs)
+        checks.check_number(*args, **kwargs)
 
     def _stray(self, tensor: Tensor) -> Tensor:
         return self._tracker.stray(tensor)

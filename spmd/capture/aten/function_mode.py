@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.overrides import TorchFunctionMode
 
@@ -20,6 +22,7 @@ from spmd.capture.aten.call_cache import CACHEABLE, CallCache
 from spmd.capture.aten.decompositions import decomposition
 from spmd.capture.aten.fake_cache import with_sizes_it_takes
 from spmd.capture.aten.gradients import Gradients
+from spmd.capture.aten.packed import PackedSequences, asks_for_rows
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.checks import is_validation
 from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, calling_frame
@@ -27,6 +30,7 @@ from spmd.capture.python.draws import Draws
 from spmd.capture.python.frames import unwatched
 from spmd.capture.python.proxies import OpaqueProxy
 from spmd.capture.python.scalars import Expr, Scalar, Tape, pinned
+from spmd.ir.ctc import ctc_loss
 
 # The vendors' kernels for these keep workspaces that only autograd can pass to the backward op.
 _NATIVE_ONLY = {*recurrent.RNNS, "batch_norm", "instance_norm"}
@@ -60,11 +64,17 @@ class Functions(TorchFunctionMode):
         self._draws, self._constant_size = draws, constant_size
         self._arithmetic = Arithmetic(recorder, tape.pin)
         self._call_cache = CallCache(recorder)
+        self._packed = PackedSequences(recorder)
         self.handlers: dict[Any, Callable[..., Any]] = {
             Tensor.grad.__get__: gradients.get,  # type: ignore[union-attr]
             Tensor.grad.__set__: gradients.set,  # type: ignore[union-attr]
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
             Tensor.data_ptr: self._data_ptr,
+            tracing.PACK: functools.partial(self._instead, self._packed.pack),
+            tracing.PAD_PACKED: functools.partial(self._instead, self._packed.pad),
+            **dict.fromkeys(
+                (torch.ctc_loss, F.ctc_loss), functools.partial(self._instead, ctc_loss)
+            ),
             Tensor.item: self._item,
             Tensor.tolist: self._tolist,
             Tensor.__bool__: self._bool,
@@ -111,6 +121,11 @@ class Functions(TorchFunctionMode):
         if fn in ATTENDING and not self._recorder.differentiable:
             return call_attending(fn, self._constant(args), self._constant(kwargs))
         name = getattr(fn, "__name__", "")
+        if tracing.takes_functions(fn):
+            fix = "Write it as a Python loop or call, which a compiled step follows."
+            self._origins.refuse(f"calls torch's higher-order op {name}", fix)
+        if fn is Tensor.__getitem__ and asks_for_rows(*args):
+            return self._instead(self._packed.rows, args[0])
         if fn in _FROM_LISTS and args and _holds_tensors(args[0]):
             return _stacked(*args, **kwargs)
         if fn in _FROM_LISTS and args and _holds_sizes(args[0]):
@@ -130,6 +145,8 @@ class Functions(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
             args, kwargs = self._constant(args), self._constant(kwargs)
+        if name in recurrent.RNNS and len(args) == 9 and not isinstance(args[3], bool):
+            return self._instead(self._packed.rnn, name, *args)
         if name in recurrent.RNNS and self._runs_whole_layers(*args):
             return recurrent.by_layers(name, *args)
         if name not in _NATIVE_ONLY:
@@ -137,10 +154,16 @@ class Functions(TorchFunctionMode):
         with tracing.native_kernels():
             return fn(*args, **kwargs)
 
+    def _instead(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Calls a stand-in for a function of torch's, as the step itself would."""
+        with self:
+            return fn(*args, **kwargs)
+
     def _runs_whole_layers(self, *args: Any) -> bool:
-        """Not a packed sequence, and not where autograd will run over the graph's own ops."""
-        is_padded = len(args) == 9 and isinstance(args[3], bool)
-        return is_padded and recurrent.uses_cudnn(args[0]) and not self._recorder.differentiable
+        """Not where autograd will run over the graph's own ops."""
+        return (
+            len(args) == 9 and recurrent.uses_cudnn(args[0]) and not self._recorder.differentiable
+        )
 
     def _scan(self, values: Any, found: set[type]) -> None:
         """Notes Scalars, real tensors, and as `object` whatever else may run Python."""
@@ -226,6 +249,8 @@ class Functions(TorchFunctionMode):
             value = self._recorder.value(tensor)
         if isinstance(value, HostScalar):
             return [self._tape.wrap(value.number)]
+        if self._recorder.refuse_inside:
+            self._recorder.refuse_inside("needs a tensor's value in Python")
         constant = self._evaluated(value)
         if constant is not None:
             return constant

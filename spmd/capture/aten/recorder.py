@@ -86,6 +86,7 @@ class Recorder(tracing.DispatchMode):
         self.sized: Callable[[Any], Any] = lambda result: (
             result
         )  # may fix sizes that depend on data
+        self.refuse_inside: Callable[[str], Any] | None = None  # while it records a subgraph
         self._origins = origins
         self._rng = rng
         self._stray = stray  # gives the fake for a real tensor
@@ -93,6 +94,10 @@ class Recorder(tracing.DispatchMode):
 
     def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._views
+
+    def known(self) -> set[int]:
+        """The ids of all tensors so far."""
+        return set(self._views)
 
     def storages(self) -> list[Storage]:
         return [view.storage for _, view in self._views.values()]

@@ -1,4 +1,4 @@
-"""Records a GPU's RNNs: cuDNN's as one op for each layer, and fused cells as arithmetic."""
+"""Records cuDNN's RNNs and packed ones as one op for each layer, and fused cells as arithmetic."""
 
 from __future__ import annotations
 
@@ -24,7 +24,9 @@ def uses_cudnn(input: Tensor) -> bool:
 
 class _Layer(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, options: tuple[str, bool], count: int, *tensors: Tensor) -> Any:
+    def forward(
+        ctx: Any, options: tuple[str, bool, Tensor | None], count: int, *tensors: Tensor
+    ) -> Any:
         ctx.options = options
         ctx.save_for_backward(*tensors)
         return tuple(rnn(tensors[0], tensors[1 : 1 + count], tensors[1 + count :], *options))
@@ -48,12 +50,16 @@ def by_layers(
     train: bool,
     bidirectional: bool,
     batch_first: bool,
+    lengths: Tensor | None = None,
+    drop: Callable[[Tensor, float, bool], Tensor] = torch.dropout,
 ) -> tuple[Tensor, ...]:
     """What `torch.lstm` and its kin return."""
 
     def cast(tensor: Tensor) -> Tensor:  # autocast runs cuDNN's in float16, whatever its own dtype
-        is_cast = torch.is_autocast_enabled("cuda") and tensor.dtype is not torch.float64
-        return tensor.half() if is_cast else tensor
+        kind = tensor.device.type
+        is_cast = torch.is_autocast_enabled(kind) and tensor.dtype is not torch.float64
+        dtype = torch.float16 if uses_cudnn(tensor) else torch.get_autocast_dtype(kind)
+        return tensor.to(dtype) if is_cast else tensor
 
     states = [cast(each) for each in (hx if kind == "lstm" else [hx])]
     x = cast(input.transpose(0, 1) if batch_first else input)
@@ -61,8 +67,8 @@ def by_layers(
     for layer in range(num_layers):
         starts = [each[layer * directions : (layer + 1) * directions] for each in states]
         weights = map(cast, params[layer * count : (layer + 1) * count])
-        x = torch.dropout(x, dropout, train) if layer else x
-        x, *last = _Layer.apply((kind, has_biases), len(starts), x, *starts, *weights)
+        x = drop(x, dropout, train) if layer else x
+        x, *last = _Layer.apply((kind, has_biases, lengths), len(starts), x, *starts, *weights)
         ends.append(last)
     return x.transpose(0, 1) if batch_first else x, *map(torch.cat, zip(*ends, strict=True))
 

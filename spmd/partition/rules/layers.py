@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from spmd.ir.calls import body_of
 from spmd.ir.extents import Shape, product, scaled
 from spmd.partition.call import Call
 from spmd.partition.rule import Builder, Factors, Rule, needing_elements, parse, rule
@@ -125,8 +126,19 @@ def _rnn(call: Call) -> Rule:
     def terms(tensors: list[Shape]) -> str:
         return ",".join("_n_" if len(shape) == 3 else "_" * len(shape) for shape in tensors)
 
-    inputs, outputs = parse(f"{terms(call.input_shapes)}->{terms(call.output_shapes)}", call)
-    return Rule(inputs, outputs, needs_elements=True)
+    formula = f"{terms(call.input_shapes[:-1])},n->{terms(call.output_shapes)}"  # `lengths` is last
+    return Rule(*parse(formula, call), needs_elements=True)
+
+
+def _ctc_loss(call: Call) -> Rule | None:
+    """Targets that lie end to end cannot be split by their shape."""
+    is_padded = call["targets"].ndim == 2
+    return rule("_n_,n_,n,n->n,_n_", needs_elements=True)(call) if is_padded else None
+
+
+def _python_call(call: Call) -> Rule | None:
+    body = body_of(call.node)
+    return rule(body.formula, needs_elements=True)(call) if body and body.formula else None
 
 
 def _if_it_fits(formula: str, **options: object) -> Builder:
@@ -205,6 +217,8 @@ LIBRARY_RULES: dict[str, Builder] = {
     "spmd::head": head_rule,
     "spmd::merge_statistics": rule("__n->_n"),
     **dict.fromkeys(["spmd::rnn", "spmd::rnn_backward"], _rnn),
+    "spmd::ctc_loss": _ctc_loss,
+    "spmd_python::call": _python_call,
     "spmd::shared_bernoulli": rule("...,->..."),
     # transformers calls these in place of `_grouped_mm` where that has no kernel.
     "transformers::grouped_mm_fallback": _if_it_fits("_k,_kn,_->_n", linear_in=(0, 1)),

@@ -31,6 +31,20 @@ functional = torch.ops._c10d_functional  # all_reduce, broadcast, wait_tensor an
 FUNCTIONAL_NAMESPACE = "_c10d_functional"
 POINT_TO_POINT = {f"{FUNCTIONAL_NAMESPACE}::{op}" for op in ("isend", "irecv", "batch_p2p_ops")}
 _PLANNED = "planned-"
+_VERBS = (
+    "all",
+    "_all",
+    "reduce",
+    "_reduce",
+    "broadcast",
+    "gather",
+    "scatter",
+    "barrier",
+    "send",
+    "recv",
+)
+# Those that communicate, and through which the functions of `torch.distributed` do.
+GROUP_METHODS = [n for n in vars(ProcessGroup) if n.startswith(_VERBS) and "alloc" not in n]
 
 
 def resolve_group(name: str) -> ProcessGroup:

@@ -41,6 +41,7 @@ from spmd.capture.python.scalars import Expr, Scalar
 from spmd.errors import OtherBranch
 from spmd.ir import Origin, Role
 from spmd.ir import branches as ops
+from spmd.ir.eager import body_of
 from spmd.ir.sizes import Symbolic, expression
 from spmd.state.parts import is_distributed
 
@@ -52,6 +53,7 @@ _LOCAL = (Role.BATCH, Role.ARGUMENT, Role.TENSOR)
 _COUNTING = (aten.sum.default, aten.sum.dim_IntList, aten.nonzero.default)
 _LBFGS = inspect.getfile(torch.optim.LBFGS)
 OTHER_BRANCH = "a value that Python follows changed, at "
+EAGER_RESULTS = "  (the shapes or gradients of marked code)"  # ends the line of such a check
 
 
 class Undecided(BaseException):
@@ -78,6 +80,9 @@ class Outcomes:
     is_raising: bool = False  # the call ends in an error, whose message shows tensors' values
     skips_in_python: bool = False  # some rank's `GradScaler` needs a branch, so all take one
     is_plan: bool = False  # traces at other batch sizes take what the first has computed
+    eager: set[Hashable] = field(default_factory=set)  # the marked functions that run as they are
+    forms: dict[str, Any] = field(default_factory=dict)  # of their results, by number
+    found: dict[str, Any] = field(default_factory=dict)  # those that other ranks have yet to get
 
 
 @dataclass
@@ -119,7 +124,7 @@ def _measurements(expr: Expr) -> Iterator[Expr]:
             yield from _measurements(arg)
 
 
-def _place() -> tuple[Hashable, str]:
+def current_place() -> tuple[Hashable, str]:
     frame = calling_frame(TORCH)
     code = frame.f_code
     place = code.co_filename, code.co_firstlineno, frame.f_lasti
@@ -214,7 +219,7 @@ class Branches:
     def constant_size(self, expr: Expr) -> int | None:
         """A whole number that goes to torch, unless it can stay a symbolic size."""
         is_known = all(each in self._values for each in _measurements(expr))
-        if is_known or _place()[0] in self._hints.sized:
+        if is_known or current_place()[0] in self._hints.sized:
             return self.value(expr)
         tensors = [each.args[0] for each in _measurements(expr)]
         return self.value(expr) if self._is_fixed(self._tables(tensors)[0]) else None
@@ -258,7 +263,7 @@ class Branches:
         symbols = [each for each in symbols_of(result) if depends_on_data(each)]
         if not symbols:
             return result
-        place = _place()[0]
+        place = current_place()[0]
         if isinstance(result, torch.SymBool) or place in self._hints.sized:
             return self._constant(result)
         tables, counts = self._tables(tracing.tree_leaves(result))
@@ -320,7 +325,9 @@ class Branches:
             self._origins.refuse(READS_A_VALUE, USE_WHERE)  # its state is out of the trace's sight
         if self._origins.stopped:  # the step has caught that, and goes on
             raise self._origins.stopped
-        place, line = _place()
+        if not outcomes.is_plan:
+            self._origins.escape()
+        place, line = current_place()
         key = place, self._passes[place]
         self._passes[place] += 1
         with self._recorder.editing():
@@ -343,6 +350,29 @@ class Branches:
                 value = outcomes.last.get(key, value)
             self.is_guessing |= key not in outcomes.known
             self._add_check(node, Check(key, line, value, is_truth))
+        return self._origins.stop(Undecided()) if value is None else value
+
+    def outcome(
+        self,
+        place: Hashable,
+        line: str,
+        emit: Callable[[list[int] | None], fx.Node],
+        fits: Callable[[list[int]], bool],
+        usual: list[int] | None = None,
+    ) -> list[int]:
+        """As `_learn`, for a node that is made from the outcome that it should give."""
+        outcomes, key = self._outcomes, (place, self._passes[place])
+        assert outcomes is not None
+        self._passes[place] += 1
+        if key in outcomes.unsteady:
+            what = "calls marked code whose results change in kind when it is run again"
+            self._origins.refuse(what, "Have it return the same shapes for the same inputs.")
+        guesses = outcomes.last.get(key), outcomes.last.get(place), usual
+        value = outcomes.known.get(key) or next((v for v in guesses if v and fits(v)), None)
+        self.is_guessing |= key not in outcomes.known
+        node = emit(value)
+        with self._recorder.editing():
+            self._add_check(node, Check(key, line, value))
         return self._origins.stop(Undecided()) if value is None else value
 
     def _add_check(self, node: fx.Node, check: Check) -> None:
@@ -401,7 +431,8 @@ class Branches:
         values = list(filter(ops.is_shared, nodes))[:shared]
         roots = [self.nodes[i] for i in checked]
         if last := max((self.nodes[i] for i in (*checked, *held)), default=None):
-            roots += [n for n in nodes if n < last and is_random(n.target, n.args, n.kwargs)]
+            earlier = (node for node in nodes if node < last)
+            roots += [n for n in earlier if is_random(n.target, n.args, n.kwargs) or body_of(n)]
         for index in set(held) - set(checked):  # other ranks check it, with the same collectives
             check = self.nodes[index]
             self._builder.origin = check.meta["origin"]

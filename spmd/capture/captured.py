@@ -13,6 +13,7 @@ from spmd.capture.aten.builder import is_random
 from spmd.capture.aten.finalize import CapturedGraph
 from spmd.capture.branches import Path
 from spmd.capture.buffers import ModuleCalls
+from spmd.capture.eager.calls import Journal
 from spmd.capture.python import draws
 from spmd.capture.python.counters import Counters
 from spmd.capture.python.environment import Environment
@@ -53,6 +54,7 @@ class Captured:
     choices: list[str]  # describes the branches that it took before the graph runs
     # Until it is compiled: gives a graph of some checks, the values of others, and shared values.
     prefix: Callable[[Sequence[int], Sequence[int], int, bool], CapturedGraph] | None
+    journal: Journal
     is_probe: bool = False
     route: Any = None  # for the runtime
     reason: str = ""  # why the last match failed

@@ -30,7 +30,8 @@ _LIBRARIES = (OURS, TORCH, STDLIB, "<frozen", *site.getsitepackages(), site.getu
 _MACHINERY = (OURS, TORCH, "<frozen", *(m.__path__[0] + os.sep for m in (np, sympy)))
 
 READS_A_VALUE = "needs a tensor's exact values in Python, which a compiled step cannot follow"
-USE_WHERE = "Return the tensor and use it outside the step, or only compare it with something."
+MARK = "mark a function around it with @torch.compiler.disable, so that it runs as it is."
+USE_WHERE = f"Return the tensor and use it outside the step, or {MARK}"
 _FIXES_BY_FILE = {
     "lbfgs.py": "L-BFGS branches on the loss: compile its closure and call opt.step outside.",
 }
@@ -59,6 +60,8 @@ class Origins:
         self.timeline: list[Event] = []
         self.recomputes = False  # the backward pass runs forward ops, as checkpointing does
         self.backward_depth = 0
+        self.has_gradients = False  # a backward pass has ended
+        self.escapes: list[Callable[[str | None], None]] = []  # of the marked calls under way
         self.stopped: BaseException | None = None  # raised again if the step swallows it
         self._forward: dict[int, Origin] = {}
         self._latest_backward = Origin("backward")
@@ -140,7 +143,13 @@ class Origins:
                 lines.append(describe_line(frame.f_code, line))
         return TraceError("\n  ".join([f"{self.step_name} {what}.", *filter(None, lines), fix]))
 
+    def escape(self, refused: str | None = None) -> None:
+        """In marked code that can run as it is, starts a trace in which it does."""
+        if self.escapes:
+            self.escapes[-1](refused)
+
     def refuse(self, what: str, fix: str) -> NoReturn:
+        self.escape(what)
         self.stop(self.error(what, fix))
 
     def stop(self, reason: BaseException) -> NoReturn:

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 
 from spmd import ir
 from spmd._torch import amp, flex, settings, tracing
+from spmd._torch.disable import MARKING
 from spmd.capture import checks
 from spmd.capture.aten.builder import Builder
 from spmd.capture.aten.finalize import CapturedGraph, GraphFinalizer
@@ -26,10 +27,12 @@ from spmd.capture.branches import Branches, Outcomes, Undecided
 from spmd.capture.buffers import BufferSync
 from spmd.capture.captured import Captured
 from spmd.capture.ddp import DdpCalls
+from spmd.capture.eager.calls import Journal
+from spmd.capture.eager.escapes import Escapes
 from spmd.capture.higher_order import HigherOrderOps
 from spmd.capture.inputs import Batch, FakeInput, Inputs
 from spmd.capture.loss_scaling import LossScaling
-from spmd.capture.origins import Origins, Retrace
+from spmd.capture.origins import MARK, Origins, Retrace
 from spmd.capture.override import Override
 from spmd.capture.precision import parameter_casts
 from spmd.capture.python import print_replay
@@ -80,11 +83,14 @@ def capture(call: StepCall, symbols: list[Hashable], options: TraceOptions) -> C
     needed, outcomes = set(options.hints.needed), options.outcomes
     options.hints.skips_in_python = outcomes is not None and outcomes.skips_in_python
     while True:  # each retrace follows a new hint, and there are only so many
+        trace = _Trace(call, symbols, options)
         try:
-            return contextvars.copy_context().run(_Trace(call, symbols, options).run)
+            return contextvars.copy_context().run(trace.run)
         except Retrace:
             continue
-        except Exception:
+        except Exception as error:
+            if trace.escapes.learn_from(error):
+                continue
             options.hints.needed = needed  # the proxies were not to blame
             raise
 
@@ -142,6 +148,11 @@ class _Trace:
         self._ddp = DdpCalls(self._tracker, self._gradients)
         self._scaling = LossScaling(self._functions, self._tracker, self._prints)
         self._tracker.track(self._environment_hooks.variables)
+        self._journal = Journal(self._draws.generators)
+        cast = self._casts.cast if options.param_dtype else lambda tensor: tensor
+        self.escapes = Escapes(
+            self._tracker, self._branches, options.outcomes, self._rng, cast, self._journal
+        )
 
     def run(self) -> Captured:
         tracker, hints, branches = self._tracker, self._options.hints, self._branches
@@ -193,11 +204,11 @@ class _Trace:
     def _explained(self, error: BaseException) -> BaseException:
         if isinstance(error, tracing.VALUE_DEPENDENT_ERRORS):
             what = "needs in Python a size or value that depends on a tensor's values"
-            fix = "Keep it as tensor maths: a mask and torch.where, not a loop or a branch."
+            fix = f"Use a mask and torch.where, or {MARK}"
             return self._origins.error(what, fix, error)
         if isinstance(error, tracing.UnsupportedOperator):
             what = f"calls {error.func}, which cannot run without data"
-            fix = "Give it a shape function with torch.library.register_fake, or use an Override."
+            fix = f"Give it a shape function with torch.library.register_fake, or {MARK}"
             return self._origins.error(what, fix, error)
         return self._origins.stopped or error
 
@@ -219,6 +230,7 @@ class _Trace:
             except (Exception, SystemExit) as error:
                 self._fill_in_values(error)
                 raise
+            self.escapes.finish()
             self._gradients.end_round()
             self._ddp.finish()
         return result
@@ -249,6 +261,7 @@ class _Trace:
             tracing.replayable_views(),
             wrapped(nn.Module, "__call__", self._call_module),
             wrapped(nn.parallel.DistributedDataParallel, "forward", self._ddp.forward),
+            wrapped(*MARKING, self.escapes.marking),
             wrapped(*tracing.BACKWARD_ENTRY, self._run_backward),
             wrapped(torch.compiler, "is_compiling", _is_compiling),
             wrapped(
@@ -393,6 +406,7 @@ class _Trace:
             path=path,
             rounds=self._gradients.rounds,
             cleared=[r for r in dropped if isinstance(r, Anything) and r.parent in owners],
+            journal=self._journal,
             generators=self._draws.generators,
             choices=self._draws.choices() + [f"{c.value} at {c.line}" for c in path.early],
             prefix=self._options.outcomes and functools.partial(self._prefix, finalizer),  # type: ignore[arg-type]

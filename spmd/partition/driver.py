@@ -14,6 +14,8 @@ from torch.distributed.tensor import Partial, Replicate
 
 from spmd import ir
 from spmd._torch.tracing import graph_module
+from spmd.errors import PartitionError
+from spmd.ir import eager
 from spmd.ir.collectives import group_of
 from spmd.partition.accumulation import accumulate_shards, fully_sharded
 from spmd.partition.axis import Axis
@@ -52,6 +54,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     """This rank's share of the step, on a mesh with those axes. `gm` is left as it is."""
     graph = ir.copy_graph(gm.graph)
     settle_user_collectives(graph, axes)
+    _share_eager_results(graph, axes)
     sequences = find_sequences(graph, axes, "is_prefix" in gm.meta)
     axes, hints = search(graph, axes)
     hints.sequences = sequences
@@ -67,6 +70,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     for name, node in plan.fallbacks.items():
         if group_of(node):  # the user has asked for whole values
             continue
+        name = "marked code" if eager.body_of(node) else name
         warnings.warn(
             f"spmd cannot run {name} on shards here, so every rank gathers its inputs and computes "
             f"all of it.{user_line(node)}",
@@ -93,6 +97,20 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
         captured = gm.meta.get("unfused", gm.graph)
         partitioned.ragged_problem = functools.partial(ragged_problem, captured, plan, reshards)
     return partitioned
+
+
+def _share_eager_results(graph: fx.Graph, axes: Sequence[Axis]) -> None:
+    """Marked code may differ by rank, so ranks that act as one take the first's results."""
+    is_staged = any(axis.strategy.pipeline for axis in axes)
+    is_one_device = any(axis.size > 1 and not axis.per_rank for axis in axes)
+    for node in graph.nodes if is_staged or is_one_device else ():
+        if body := eager.body_of(node):
+            node.target = eager.run_random
+            if is_staged and body.holds_objects:
+                raise PartitionError(
+                    "Marked code returns or stores an object that cannot pass between a pipeline's "
+                    f"stages.{user_line(node)}\n  Have it give only tensors and numbers."
+                )
 
 
 def _unreduced(

@@ -61,8 +61,9 @@ class DryRun:
     @functools.cached_property
     def _outcomes(self) -> Outcomes:
         """Those of the step's last calls, if it has run."""
-        last = self.step.branching.outcomes.last
-        return Outcomes(dict(last), dict(last), is_plan=True)
+        real = self.step.branching.outcomes
+        known, last, eager = dict(real.last), dict(real.last), set(real.eager)
+        return Outcomes(known, last, is_plan=True, eager=eager, forms=real.forms)
 
     @property
     def rows(self) -> int:

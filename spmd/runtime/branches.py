@@ -293,7 +293,10 @@ class Branching:
         # A pipeline's stages count apart, and may reach a check after what it protects.
         doubts = len(self._open(checks)) if self._is_staged and not is_probe else 0
         clock = 0 if self._is_staged and (found or failure) else clock
-        rows = control.gather(self._name, [clock, found, failure and failure.decode(), doubts])
+        own = [clock, found, failure and failure.decode(), doubts, self.outcomes.found]
+        rows = control.gather(self._name, own)
+        self.outcomes.found.clear()
+        self.outcomes.forms.update(form for row in rows for form in row[4].items())
         first = min((row[0] for row in rows if row[0] is not None), default=None)
         seen = {rank: row[1] for rank, row in enumerate(rows) if row[0] == first and row[1]}
         if not seen and not any(row[3] for row in rows):

@@ -214,6 +214,7 @@ class Program:
         """Runs the call on all ranks. If it fails on any, all raise and keep their state."""
         self.calls += 1
         self.moved.clear()
+        commits = not self.captured.is_probe
         transaction = getattr(self.executable, "transaction", None)
         if transaction is not None:
             transaction.begin(activity)
@@ -226,7 +227,7 @@ class Program:
             for read, stays in self.captured.written_gradients.items()
         ]
         try:
-            result = plainly(self._run, values)
+            result = plainly(self.captured.journal.run, commits, self._run, values)
         except BaseException as error:
             self._roll_back(activity, values, error)
             for generator, state in zip(generators, states, strict=True):

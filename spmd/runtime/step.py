@@ -17,10 +17,12 @@ from typing import Any
 from spmd import backends
 from spmd._torch.autograd import profiled
 from spmd._torch.tracing import forget_fake_results
+from spmd.capture.branches import EAGER_RESULTS, OTHER_BRANCH
 from spmd.capture.captured import Captured
 from spmd.capture.inputs import Batch
 from spmd.capture.python.environment import ambient_settings
 from spmd.capture.python.retrace_hints import RetraceHints
+from spmd.capture.python.scalars import OTHER_DRAW
 from spmd.capture.trace import StepCall, TraceOptions, capture
 from spmd.comm import channel, deferred, lost_ranks_explained, shard_counts, signals
 from spmd.comm.launch import ensure_process_group
@@ -41,6 +43,7 @@ from spmd.runtime.tuning import Tuning
 log = logging.getLogger("spmd")
 
 MAX_PROGRAMS = 64  # the least recently used ones beyond this are dropped
+_FOLLOWS = OTHER_BRANCH, OTHER_DRAW
 _LARGE_NODES = 8000  # such a graph takes tens of megabytes, and seconds to make
 _PAD = "Pad to one length on all ranks, or use spmd.DataParallel, where shapes may differ."
 
@@ -453,10 +456,17 @@ class Step:
             self._compiles = 0
         count = self._compiles + (not program.captured.runs_once)
         if count == self._limit + 1 and count > self._compiles:
+            reason = build.reason
+            fix = "The logger 'spmd' gives each reason at level INFO."
+            if reason.startswith(_FOLLOWS) and not reason.endswith(EAGER_RESULTS):
+                fix = (
+                    "Mark the function with that line as eager, with @torch.compiler.disable. It "
+                    "then runs as it is, and the rest stays compiled."
+                )
             warnings.warn(
                 f"{self._name} has been compiled {self._limit} times, which is its "
                 f"recompile_limit, so further variants run uncompiled. The last reason: "
-                f"{build.reason}. The logger 'spmd' gives each reason at level INFO.",
+                f"{reason}\n  {fix}",
                 stacklevel=7,
             )
         backend = self.options.backend

@@ -467,4 +467,4 @@ def test_very_many_outcomes_stay_right_and_name_their_line_once():
         warnings.simplefilter("always")
         check(step, small, batch, calls=6, recompile_limit=2)
     (text,) = oracle.user_warnings(caught)
-    assert "range(ids.sum())" in text
+    assert "range(ids.sum())" in text and "torch.compiler.disable" in text

@@ -56,6 +56,7 @@ class Gradients:
             yield
         finally:
             self._origins.backward_depth -= 1
+            self._origins.has_gradients = True
         for key, state in self._states().items():
             if before.get(key) != state:
                 self._unreduced.add(key)

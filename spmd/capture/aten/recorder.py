@@ -29,7 +29,7 @@ from spmd.capture.aten.in_place import record_writes
 from spmd.capture.aten.recurrent import CELLS
 from spmd.capture.aten.rng import RngTracker
 from spmd.capture.aten.simplify import cast_and_expand, simplify
-from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins
+from spmd.capture.origins import MARK, READS_A_VALUE, USE_WHERE, Origins
 from spmd.capture.python.frames import unwatched
 from spmd.ir import calls
 
@@ -200,7 +200,7 @@ class Recorder(tracing.DispatchMode):
         if isinstance(arg, torch.Generator):
             self._origins.refuse(
                 "draws from its own torch.Generator, and not just a few numbers",
-                "Leave out generator=, or draw outside the step and pass the tensor in.",
+                f"Leave out generator=, or {MARK}",
             )
         if isinstance(arg, torch.Tensor):
             self.view(arg)
@@ -299,7 +299,7 @@ class Recorder(tracing.DispatchMode):
         if pure is None or not all(isinstance(target, torch.Tensor) for target in targets):
             self._origins.refuse(
                 f"calls {op}, which writes to its arguments and has no pure form",
-                "Call an op that returns new tensors.",
+                f"Call an op that returns new tensors, or {MARK}",
             )
         returns = len(schema(op).returns)
         if op is aten.bernoulli_.float:  # its pure form has no default

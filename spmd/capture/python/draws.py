@@ -55,13 +55,13 @@ def set_states(generators: Iterable[Any], values: list[Any]) -> None:
 def move(generators: list[Any], old: list[Any], new: list[Any]) -> None:
     """Sets the states that are still `old`. Another thread must not get its draws again."""
     for generator, expected, state in zip(generators, old, new, strict=True):
-        if _same(states([generator])[0], expected):
+        if same(states([generator])[0], expected):
             set_states([generator], [state])
 
 
-def _same(a: Any, b: Any) -> bool:
+def same(a: Any, b: Any) -> bool:
     if isinstance(a, dict):
-        return all(_same(a[key], b[key]) for key in a)
+        return all(same(a[key], b[key]) for key in a)
     return a == b if isinstance(a, tuple) else np.array_equal(a, b)
 
 
@@ -96,7 +96,6 @@ class Draws:
         self._tape, self._origins = tape, origins
         self._before: list[Any] = []
         self._after: dict[Any, Any] = {}  # their states after the step's last draws
-        self._drawn: set[Expr] = set()
         self._followed: dict[int, Any] = {id(_GLOBAL): _GLOBAL}
         self._first: dict[torch.Generator, torch.Tensor] = {}  # the states of torch's
         self._left: dict[torch.Generator, torch.Tensor] = {}  # and as the last draw left them
@@ -156,6 +155,7 @@ class Draws:
     def draw(self, generator: Any, draw: Callable[[], Any]) -> Expr:
         """Adds `draw()` to the tape."""
         self._check_torchs()
+        self._origins.escape()
         if isinstance(generator, torch.Generator) and generator not in self._left:
             what = "draws from a torch.Generator that is not its own, or that it has just made"
             self._origins.refuse(what, "Make the generator outside the step, or leave it out.")
@@ -173,7 +173,6 @@ class Draws:
                     self._left[generator] = self._after[generator]
         finally:
             self._is_drawing = False
-        self._drawn.add(expr)
         return expr
 
     def _check_torchs(self) -> None:
@@ -184,12 +183,8 @@ class Draws:
 
     def choices(self) -> list[str]:
         """Describes the branches that the step took on its draws."""
-        found = self._drawn
-        for expr in self._tape.exprs if found else ():
-            if any(type(arg) is Expr and arg in found for arg in expr.args):
-                found.add(expr)
         return [
             f"{expr.value} from a generator that all ranks must seed alike, at {expr.pinned}"
             for expr in self._tape.exprs
-            if expr in found and expr.pinned is not None
+            if expr.is_drawn and expr.pinned is not None
         ]

@@ -25,13 +25,13 @@ from typing import Any
 import torch
 
 from spmd._torch import settings
-from spmd.capture.origins import OURS, STDLIB, TORCH, Origins
+from spmd.capture.origins import MARK, OURS, STDLIB, TORCH, Origins
 from spmd.capture.python.environment import Environment
 from spmd.capture.python.mutations import store_entry
 from spmd.capture.python.proxies import LAZY_BUILTINS, lazy_math
 from spmd.capture.python.reads import MISSING
 
-DRAW_OUTSIDE = "Draw outside the step and pass the result in, or use torch.rand and torch.where."
+DRAW_OUTSIDE = f"Draw outside the step and pass the result in, or {MARK}"
 OUTSIDE = "Do that outside the step, which can return the values or take them as arguments."
 _CLOCKS = {
     getattr(time, name + unit)

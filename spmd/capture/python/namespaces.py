@@ -143,7 +143,7 @@ class NamespaceTracker:
         names = namespace(module)
         is_steps = self._origins.is_followed(caller.f_code.co_filename)
         if name == "__dict__" and (is_steps or self._is_users(names)):
-            return self._proxy(names)
+            return self.proxy(names)
         if not _is_dunder(name) and (is_steps or self._is_users(names)):
             with self._tracker.reading():
                 if name not in names and not is_write and not self._is_users(names):
@@ -157,9 +157,9 @@ class NamespaceTracker:
     def globals(self) -> dict[str, Any]:
         """Replaces the builtin `globals` during the trace."""
         names = sys._getframe(1).f_globals
-        return self._proxy(names) if self._tracker.is_following else names
+        return self.proxy(names) if self._tracker.is_following else names
 
-    def _proxy(self, names: dict[str, Any]) -> GlobalsProxy:
+    def proxy(self, names: dict[str, Any]) -> GlobalsProxy:
         def read(name: Any) -> None:
             if not self._tracker.is_following:
                 return

@@ -30,8 +30,9 @@ from torch import Tensor
 
 from spmd._torch import tracing
 from spmd._torch.autograd import MULTI_GRAD_HOOKS
+from spmd._torch.disable import marked_cell
 from spmd.capture.inputs import Inputs
-from spmd.capture.origins import Retrace
+from spmd.capture.origins import MARK, Retrace
 from spmd.capture.override import Override
 from spmd.capture.python import mutations, reads
 from spmd.capture.python.draws import GENERATORS, Draws
@@ -102,6 +103,7 @@ class ObjectTracker(Tracker):
         self.namespaces = NamespaceTracker(self)
         self._shadows: dict[Any, Any] = LAZY_MATH | shadows  # what the step gets for a function
         self._draws = draws
+        self.marked: Callable[[Any], Any] = lambda fn: fn  # gives a disabled function's stand-in
         self._append_proxies: list[tuple[Read, AppendProxy, Where]] = []
         self._lists_proxies: list[tuple[Read, ListsProxy, Where]] = []
         self._arrays: list[tuple[Read, Any]] = []
@@ -467,6 +469,9 @@ class ObjectTracker(Tracker):
         self.child(read, fn.__code__, where)
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             self.child(read, cell, Where(f"{where.path}.{name}" if where.path else name))
+        if marked := marked_cell(fn):
+            held: Any = next(s for s in reversed(self.snapshots) if s.read.value is marked)
+            held.substitute("cell_contents", self.marked(marked.cell_contents))
         if is_followed:
             snapshot = self.track_fields(read, where, names)
             for name in names:
@@ -479,9 +484,7 @@ class ObjectTracker(Tracker):
         """What the step did to the user's objects."""
         for read, proxy in self._arrays:
             if read.open(proxy) is None:
-                self.origins.refuse(
-                    f"writes to the array {read.path}", "Use a tensor, or write outside the step."
-                )
+                self.origins.refuse(f"writes to the array {read.path}", f"Use a tensor, or {MARK}")
         with self.reading():
             changes = [change for snapshot in self.snapshots for change in snapshot.changes()]
         for read, log, where in self._append_proxies:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from spmd._torch.tracing import FAKE_TENSOR_LOGGERS
-from spmd.capture.origins import TORCH, Origins, Retrace, calling_frame
+from spmd.capture.origins import MARK, TORCH, Origins, Retrace, calling_frame
 from spmd.capture.python.frames import unwatched
 from spmd.capture.python.proxies import OpaqueProxy
 from spmd.capture.python.retrace_hints import RetraceHints
@@ -67,7 +67,7 @@ class PrintRecorder:
             if is_known
             else self._origins.error(
                 "formats a tensor's value as text that is not just printed or logged",
-                "Return the tensor and format it outside the step.",
+                f"Return the tensor and format it outside the step, or {MARK}",
             )
         )
         if not self._origins.is_users((frame := calling_frame(TORCH)).f_code.co_filename):
@@ -116,5 +116,5 @@ class PrintRecorder:
         if stored_gap:
             self._origins.refuse(
                 "keeps or returns text made from a tensor's value",
-                "Return the tensor and format it outside the step.",
+                f"Return the tensor and format it outside the step, or {MARK}",
             )

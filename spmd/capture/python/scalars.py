@@ -21,6 +21,9 @@ from torch.optim import lr_scheduler
 
 from spmd.ir.sizes import expression
 
+OTHER_DRAW = "a random number that Python follows changed, at "
+_OTHER_CONSTANT = "a number that is needed as a constant changed, at "
+
 
 @dataclass(eq=False, slots=True)
 class Expr:
@@ -31,6 +34,7 @@ class Expr:
     args: tuple[Any, ...]
     value: Any  # as traced; of a measured value, only the type is right
     measured: bool = False  # depends on a tensor's value, so it is known only after the graph ran
+    is_drawn: bool = False  # depends on a random draw
     pinned: str | None = None  # the source line that needs it as a constant, if any
     typed: bool = False  # its type is guarded, as a dtype depends on it: `max(0, x)` varies
 
@@ -68,7 +72,8 @@ class Tape:
         self._shared: dict[Hashable, Expr] = {}
 
     def _add(self, fn: Any, args: tuple[Any, ...], value: Any, measured: bool) -> Expr:
-        self.exprs.append(Expr(len(self.exprs), fn, args, value, measured))
+        is_drawn = fn is _call or any(type(arg) is Expr and arg.is_drawn for arg in args)
+        self.exprs.append(Expr(len(self.exprs), fn, args, value, measured, is_drawn))
         return self.exprs[-1]
 
     def given(self, value: Any) -> Expr:
@@ -184,7 +189,8 @@ class Replay:
             if checked.typed and type(values[index]) is not type(checked.value):
                 return f"the number {checked.value} became {values[index]}, of another type"
             if checked.pinned is not None and not same(values[index], checked.value):
-                return f"a number that is needed as a constant changed, at {checked.pinned}"
+                what = OTHER_DRAW if checked.is_drawn else _OTHER_CONSTANT
+                return what + checked.pinned
         return None
 
 

@@ -72,6 +72,9 @@ class Tracker(abc.ABC):
         self.known[id(read.value)] = self.known[id(proxy)] = read, proxy
         return read, proxy
 
+    def keep(self, value: Any) -> None:
+        self._keep.append(value)
+
     def child(self, parent: Read, value: Any, where: Where) -> Any:
         read, proxy = self.find(value, where)
         parent.add_child(read)

@@ -1,0 +1,473 @@
+"""Traces a marked function until that fails or follows a value, and then makes it a node."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+
+from spmd._torch import tracing
+from spmd._torch.disable import MARKING_CODE, marked_cell
+from spmd.capture.aten.arithmetic import Arithmetic
+from spmd.capture.aten.builder import CPU
+from spmd.capture.aten.rng import RngTracker
+from spmd.capture.branches import EAGER_RESULTS, Branches, Outcomes, current_place
+from spmd.capture.eager import forms
+from spmd.capture.eager.calls import STORES, Backward, Forward, Input, Journal, must_be_given
+from spmd.capture.eager.forms import Form
+from spmd.capture.eager.reach import Reach, get, put
+from spmd.capture.origins import Retrace, calling_frame
+from spmd.capture.python import mutations
+from spmd.capture.python.object_tracker import ObjectTracker
+from spmd.capture.python.proxies import OpaqueProxy
+from spmd.capture.python.reads import MISSING, is_ours
+from spmd.capture.python.scalars import Scalar
+from spmd.capture.python.side_effects import SideEffects, TemplateScanner
+from spmd.errors import TraceError
+from spmd.ir import eager
+from spmd.ir.sizes import Symbolic
+
+Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
+
+# The compiler must see these, so code that names one cannot be a node.
+_TRACED = {"backward", "zero_grad", "all_reduce", "all_gather", "reduce_scatter", "barrier"}
+
+
+class _Marked:
+    """Takes the function's place inside the wrapper that `torch.compiler.disable` has made."""
+
+    def __init__(self, escapes: Escapes, fn: Any) -> None:
+        self.escapes, self.fn = escapes, fn
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.escapes.call(self.fn, args, kwargs)
+
+
+class _Object(OpaqueProxy):
+    """A result that only other marked code can look at."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self.touched()
+
+
+class _Scanner(TemplateScanner):
+    """Finds the holes of a call's arguments. All tensors are holes, the step's inputs too."""
+
+    holes: dict[int, Any]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if type(value) is Scalar or issubclass(type(value), Tensor | Symbolic):
+            self.holes[id(value)] = value
+            return id(value)
+        return None if issubclass(type(value), tuple) else super().persistent_id(value)
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+class Escapes:
+    def __init__(
+        self,
+        tracker: ObjectTracker,
+        branches: Branches,
+        outcomes: Outcomes | None,
+        rng: RngTracker,
+        cast: Callable[[Tensor], Tensor],
+        journal: Journal,
+    ) -> None:
+        self._tracker, self._branches, self._outcomes = tracker, branches, outcomes
+        self._rng, self._cast, self._journal = rng, cast, journal
+        self._origins, self._inputs = tracker.origins, tracker.inputs
+        self._recorder = tracker.inputs.recorder
+        self._traced: dict[Hashable, Call] = {}
+        self._failed: list[tuple[BaseException, Hashable]] = []
+        self._by_status: dict[Any, Forward] = {}
+        self._has_returned = False
+        self._refusal: TraceError | None = None
+        tracker.marked = functools.partial(_Marked, self)
+
+    def marking(self, original: Any, context: Any, fn: Any) -> Any:
+        """In place of `torch.compiler.disable`, for a step that calls it."""
+        wrapper = original(context, fn)
+        is_steps = self._origins.is_followed(calling_frame(*MARKING_CODE).f_code.co_filename)
+        if is_steps and (cell := marked_cell(wrapper)):
+            cell.cell_contents = _Marked(self, cell.cell_contents)
+        return wrapper
+
+    def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._outcomes is None or not self._tracker.is_following:
+            return fn(*args, **kwargs)
+        call: Call = fn, args, kwargs
+        if type(fn) is types.MethodType:  # a module's `__call__` is the trace's own for now
+            call = _call_module if is_ours(fn) else fn.__func__, (fn.__self__, *args), kwargs
+        code = getattr(call[0], "__code__", None)
+        key = (code.co_filename, code.co_firstlineno) if code else _name(call)
+        key = key, [*(type(a) for a in call[1][:1] if isinstance(a, nn.Module)), None][0]
+        if key in self._outcomes.eager:
+            return self._node(call, key)
+        self._traced[key] = call
+        self._origins.escapes.append(functools.partial(self._escape, key))
+        try:
+            return fn(*args, **kwargs)
+        except Exception as error:  # the step may catch it, as checkpointing does its own
+            self._failed.append((error, key))
+            raise
+        finally:
+            self._origins.escapes.pop()
+
+    def _reach(self, call: Call) -> Reach:
+        with self._tracker.reading():
+            return Reach(call, self._origins.is_users, self._real)
+
+    def _real(self, value: Any) -> Any:
+        if type(value) is _Marked:
+            return value.fn
+        if type(value) in (Scalar, _Object):
+            return MISSING
+        found = self._tracker.known.get(id(value))
+        return value if found is None or isinstance(value, Tensor | tuple) else found[0].value
+
+    def _obstacle(self, key: Hashable) -> str | None:
+        """What keeps the function from being a node. If nothing does, it is one from now on."""
+        assert self._outcomes is not None
+        reach = self._reach(self._traced[key])
+        if found := reach.names & (_TRACED | {"step"} if reach.has_optimizer else _TRACED):
+            return f"calls {min(found)}"
+        if reach.has_iterator:  # a call that is run again would take from it twice
+            return "uses an iterator"
+        self._outcomes.eager.add(key)
+        return None
+
+    def _escape(self, key: Hashable, refused: str | None) -> None:
+        """Called where marked code follows a value, or does what is refused."""
+        if (obstacle := self._obstacle(key)) is None:
+            self._origins.stop(Retrace())
+        if refused:
+            fix = f"The marked code {obstacle}, so it must be traced. Mark a smaller part."
+            self._origins.stop(self._origins.error(refused, fix))
+
+    def finish(self) -> None:
+        """Called when the step has returned."""
+        if self._refusal is not None:
+            self._origins.stop(self._refusal)
+        self._has_returned = True
+
+    def learn_from(self, error: Exception) -> bool:
+        """Whether marked code may be to blame for a trace's failure, and is a node from now on."""
+        blamed = [key for each, key in self._failed if each is error or each is error.__context__]
+        if self._has_returned and isinstance(error, TraceError):  # for something that it left
+            blamed = list(self._traced)
+        return any(self._obstacle(key) is None for key in blamed)
+
+    def _open(self, reach: Reach, path: str, is_needed: bool = True) -> Any:
+        """What the step would find at the path, which is guarded from now on."""
+        if not path:
+            return reach.objects[path]
+        parent, kind, key = reach.steps[path]
+        if kind == "global":
+            value = self._tracker.namespaces.proxy(reach.objects[parent])[key]
+        elif (owner := self._open(reach, parent, is_needed)) is MISSING:
+            return MISSING
+        elif issubclass(type(owner), OpaqueProxy):
+            value = MISSING if not is_needed else owner[key] if kind == "item" else owner.touched()
+        else:
+            if kind == "attribute" and not isinstance(owner, type):
+                getattr(owner, key)
+            with self._tracker.reading():
+                value = get(owner, kind, key)
+        return value.fn if type(value) is _Marked else value
+
+    def _template(self, call: Call, reach: Reach) -> tuple[SideEffects, list[Any]]:
+        """Of the call and of the step's changes so far to what it reaches. With its holes."""
+        used: dict[int, Any] = {}
+        for (path, _), keys in reach.holders.items():
+            owner = id(reach.objects[path])
+            used[owner] = (
+                None if None in (keys, used.get(owner, ())) else keys | used.get(owner, {})
+            )  # type: ignore[operator]
+        changes = [
+            (change.target, change.store, change.key, change.value)
+            for change in self._tracker.changes()
+            if change.store in STORES and (owner := id(change.target.value)) in used
+            if used[owner] is None or change.key in used[owner]
+        ]
+        template, copier = SideEffects(), SideEffects()
+        scanner = _Scanner(template, self._tracker.known, self._origins)
+        scanner.holes = {}
+        with self._tracker.reading():
+            what = f"the arguments of {_name(call)}"
+            scanner.add((call, [each[1:] for each in changes]), what, lambda value: 0)
+            template.reads |= {id(each[0]): each[0] for each in changes}
+            template.proxies += [*scanner.holes.values(), *(each[0] for each in changes)]
+            copier.shared = {id(each): each for each in template.proxies}
+            copier.result = call, changes
+            template.result = copier.replay([], [])  # the step may go on to change its own
+        return template, list(scanner.holes.values())
+
+    def _forward(self, call: Call, reach: Reach, line: str) -> tuple[Forward, list[Any], list[Any]]:
+        """The node's body, tensors and sizes."""
+        assert self._outcomes is not None
+        template, holes = self._template(call, reach)
+        tensors: dict[int, Tensor] = {}
+
+        def index(tensor: Tensor) -> int:
+            fake = tensor if tracing.is_traced(tensor) else self._tracker.stray(tensor)
+            tensors[id(fake)] = fake
+            return list(tensors).index(id(fake))
+
+        numbers, sizes, tape = [], [], self._inputs.tape
+        for hole in holes:
+            if issubclass(type(hole), Tensor):
+                template.outputs[id(hole)] = index(hole)
+            elif type(hole) is Scalar:
+                number = Arithmetic(self._recorder, tape.pin).tensor(hole.expr, None, CPU)
+                numbers.append(template.outputs.setdefault(id(hole), index(number)))
+            elif type(hole) is torch.SymInt:
+                sizes.append(hole)
+            else:
+                template.shared[id(hole)] = hole.node.pytype(hole)
+        slots = {}
+        for path in reach.tensors:
+            with self._tracker.reading():
+                tensor, is_needed = reach.objects[path], must_be_given(reach, path)
+                has_history = not (tracing.is_traced(tensor) or tensor.is_leaf)
+            if not has_history and (found := self._open(reach, path, is_needed)) is not MISSING:
+                slots[path] = index(found)
+        origins, gradients = self._origins, {}
+        is_parameter = [isinstance(each, nn.Parameter) for each in tensors.values()]
+        is_late = origins.has_gradients and not (origins.modules or origins.backward_depth)
+        if is_late or "grad" in reach.names:
+            leaves = [(i, each) for i, each in enumerate(tensors.values()) if each.is_leaf]
+            gradients = {i: index(each.grad) for i, each in leaves if each.grad is not None}
+        given = list(tensors.values())
+        is_parameter += [False] * (len(given) - len(is_parameter))
+        inputs = [
+            Input(each.requires_grad, each.is_leaf, is_parameter[i]) for i, each in enumerate(given)
+        ]
+        if not gradients and (origins.modules or torch.is_grad_enabled()):
+            given = list(map(self._cast, given))
+        template.outputs |= {id(size): len(given) + i for i, size in enumerate(sizes)}
+        devices = (each.fake.device for each in self._inputs.given.values())
+        forward = Forward(
+            *(_name(call), line, template, inputs, numbers, slots, gradients),
+            device=next((each for each in devices if each != CPU), CPU),
+            has_grad=torch.is_grad_enabled(),
+            autocast=tracing.autocast_state(),
+            is_users=origins.is_users,
+            journal=self._journal,
+            found=self._outcomes.found,
+        )
+        return forward, given, sizes
+
+    def _node(self, call: Call, key: Hashable) -> Any:
+        reach, (place, line) = self._reach(call), current_place()
+        forward, tensors, sizes = self._forward(call, reach, line)
+        kinds = tuple((t.dim(), t.dtype, *i) for t, i in zip(tensors, forward.inputs, strict=True))
+        settings = forward.has_grad, forward.autocast, len(sizes)
+        place = key, place, tuple(forward.slots.items()), kinds, settings
+        is_wanted = [each.requires_grad for each in tensors]
+        _, *results = _Function.apply(
+            _Site(self, forward, reach, place, sizes, is_wanted), *tensors
+        )
+        form, objects = forward.form, []
+        assert form is not None
+        for holder, name in zip(forward.objects, form["objects"], strict=True):
+            what = f"looks at an object of type {name.partition(':')[2]} from {forward.name}"
+            fix = "Have that return or store tensors and numbers, or mark the code that looks too."
+            objects.append(
+                _Object(forms.class_of(name), functools.partial(self._origins.refuse, what, fix))
+            )
+            self._tracker.known[id(objects[-1])] = holder, objects[-1]
+        self._tracker.keep(objects)
+        for index, result in form["written"]:
+            if results[result].requires_grad:
+                tensors[index].copy_(results[result])
+        leaves: Any = {
+            "input": tensors.__getitem__,
+            "tensor": results.__getitem__,
+            "number": lambda index: results[index].item(),
+            "object": objects.__getitem__,
+            "path": functools.partial(self._open, reach),
+        }
+        for path in form["arrays"]:
+            self._hide(reach, path, forward.name)
+        stores = [
+            (self._owner(reach, path, kind), kind, *(forms.decode(c, leaves) for c in codes))
+            for path, kind, *codes in form["stores"]
+        ]
+        result = forms.decode(form["result"], leaves)
+        for store in stores:
+            _store(*store)
+        return result
+
+    def _owner(self, reach: Reach, path: str, kind: str) -> Any:
+        is_globals = kind == "global"
+        proxy = self._tracker.namespaces.proxy
+        return proxy(reach.objects[path]) if is_globals else self._open(reach, path)
+
+    def _hide(self, reach: Reach, path: str, name: str) -> None:
+        """The rest of the step must not read an array that the function writes to."""
+        array, hints = self._open(reach, path, is_needed=False), self._inputs.hints
+        found = self._tracker.known.get(id(array))
+        if found is None or issubclass(type(array), OpaqueProxy):
+            return
+        if found[0].path in hints.changing:
+            what = f"uses the array {found[0].path}, which {name} writes to"
+            fix = "Use a tensor, or use the array only in marked code."
+            self._refusal = self._origins.error(what, fix)  # unless it has an error of its own
+            return
+        hints.changing.add(found[0].path)
+        self._origins.stop(Retrace())
+
+
+def _name(call: Call) -> str:
+    fn, args, _ = call
+    name = getattr(fn, "__qualname__", type(fn).__name__)
+    is_module = args and isinstance(args[0], nn.Module) and "call" in getattr(fn, "__name__", "")
+    return type(args[0]).__name__ if is_module else name.rpartition("<locals>.")[2]
+
+
+def _store(owner: Any, kind: Any, key: Any, value: Any) -> None:
+    if kind in ("more", "all"):
+        (mutations.store_more if kind == "more" else mutations.store_items)(owner, None, value)
+    elif kind == "field":
+        put(owner, kind, key, value)
+    elif value is MISSING:
+        delattr(owner, key) if kind == "attribute" else owner.pop(key)
+    elif kind == "attribute":
+        setattr(owner, key, value)
+    else:
+        owner[key] = value
+
+
+def _paths(code: Any) -> Iterator[str]:
+    """Those that a code, or a list of them, names."""
+    if type(code) is list and code[:1] == ["path"]:
+        yield code[1]
+    elif type(code) is list:
+        yield from (path for each in code for path in _paths(each))
+
+
+class _Site:
+    """Adds the nodes of one call, inside autograd."""
+
+    def __init__(
+        self,
+        escapes: Escapes,
+        forward: Forward,
+        reach: Reach,
+        place: Hashable,
+        sizes: list[Any],
+        is_wanted: list[bool],
+    ) -> None:
+        self._escapes, self._forward, self._reach = escapes, forward, reach
+        self._place, self._sizes, self._is_wanted = place, sizes, is_wanted
+        self._recorder, self._branches = escapes._recorder, escapes._branches
+        self._line = forward.line + EAGER_RESULTS
+
+    def _emit(self, op: Any, body: eager.Body, tensors: Any, sizes: Any) -> list[fx.Node]:
+        with self._recorder.editing() as builder:
+            values = [self._recorder.value(each) for each in tensors]
+            items = builder.call(op, values, sizes, body.key)
+        items[0].args[0].meta.update(eager=True, costly=True)
+        self._recorder.effects.append(items[0].args[0])
+        return items
+
+    def _tensor(self, node: fx.Node) -> Tensor:
+        with self._recorder.editing() as builder:
+            self._recorder.define(tensor := builder.fakes.fresh(node.meta["val"]), node)
+        return tensor
+
+    def _form(self, value: list[int]) -> Form | None:
+        """None unless the form is known, and can be that of this call."""
+        form = self._escapes._outcomes.forms.get(str(value[0]))  # type: ignore[union-attr]
+        if form is None:
+            return None
+        stored = (each[0] for each in form["stores"])
+        paths = {*form["arrays"], *stored, *_paths([form["result"], form["stores"]])}
+        return form if paths <= self._reach.objects.keys() else None
+
+    def forward(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
+        forward, items = self._forward, list[fx.Node]()
+
+        def emit(value: list[int] | None) -> fx.Node:
+            form = value and self._form(value)
+            if value and not form:
+                what = f"calls {forward.name}, whose objects differ between a trace and a run"
+                self._escapes._origins.refuse(what, "Pass the tensors that it uses as arguments.")
+            forward.expect(form or None)
+            is_random = not form or form["is_random"]
+            if is_random:
+                with self._recorder.editing():
+                    first = self._escapes._rng.draw(eager.run, (), lambda: forward)
+                forward.repeats = None if first is forward else first
+            op = eager.run_random if is_random else eager.run
+            items.extend(self._emit(op, forward, tensors, self._sizes))
+            return items[0]
+
+        self._branches.outcome(self._place, self._line, emit, lambda v: bool(self._form(v)))
+        self._escapes._by_status[items[0]], self._tensors = forward, tensors
+        assert forward.form is not None
+        for index, result in forward.form["written"]:
+            if not forward.form["tensors"][result][3]:
+                with self._recorder.editing():
+                    self._recorder.write(tensors[index], items[1 + result])
+        return list(map(self._tensor, items))
+
+    def has_gradient(self, result: int) -> bool:
+        assert self._forward.form is not None
+        return result > 0 and self._forward.form["tensors"][result - 1][3] and any(self._is_wanted)
+
+    def backward(self, status: Tensor, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
+        if torch.is_grad_enabled():
+            what = f"differentiates {self._forward.name}, which runs as it is, with create_graph"
+            self._escapes._origins.refuse(what, "Keep that function out of the penalty's path.")
+        given = {i - 1: g for i, g in enumerate(grads) if g is not None and self.has_gradient(i)}
+        wanted = {i: each for i, each in enumerate(self._tensors) if self._is_wanted[i]}
+        if not given:
+            return [None] * len(self._tensors)
+        with self._recorder.editing() as builder:
+            # Under checkpointing the status is that of the call which has just been made again.
+            forward = self._escapes._by_status.get(self._recorder.value(status), self._forward)
+            # Zeros do for none, unless the optimizer would see that a `.grad` is None.
+            checked = [i for i, t in enumerate(wanted.values()) if not t.is_leaf or t.grad is None]
+        body, sizes = (
+            Backward(forward, list(given), wanted),
+            [n for t in wanted.values() for n in t.shape],
+        )
+        flags, *items = self._emit(eager.run, body, [status, *given.values()], sizes)
+
+        def emit(value: list[int] | None) -> fx.Node:
+            with self._recorder.editing():
+                picks = [builder.emit(torch.ops.aten.select.int, flags, 0, i) for i in checked]
+                return builder.emit(torch.ops.aten.stack.default, picks)
+
+        found = dict(zip(wanted, map(self._tensor, items), strict=True))
+        if checked:
+            place = self._place, tuple(given), tuple(checked)
+            reached = self._branches.outcome(place, self._line, emit, bool, [1] * len(checked))
+            for position, is_reached in zip(checked, reached, strict=True):
+                if not is_reached:
+                    del found[list(wanted)[position]]
+        return [found.get(index) for index in range(len(self._tensors))]
+
+
+class _Function(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, site: _Site, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.site, results = site, site.forward(tensors)
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(r for i, r in enumerate(results) if not site.has_gradient(i)))
+        ctx.save_for_backward(results[0])
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.site.backward(ctx.saved_tensors[0], grads)

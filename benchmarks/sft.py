@@ -133,7 +133,7 @@ def serve(pipe: Connection, contender: str, workload: Workload) -> None:
 def report(rows: dict[str, Any]) -> None:
     peers = [name for name in PEERS if name in rows]
     over = [f"{what} {name}" for what in ("Speed over", "Peak over") for name in peers]
-    say_row("Contender", "First epoch, s", "Median ms", "Peak MiB", *over)
+    say_row("Contender", "Start, s", "Median ms", "Peak MiB", *over)
     say_row(*["---"] * (4 + len(over)))
     for name, row in rows.items():
         pairs = (zip(row["seconds"], rows[peer]["seconds"], strict=True) for peer in peers)

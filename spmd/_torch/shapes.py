@@ -7,7 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, _constrain_range_for_size
 from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 
@@ -43,9 +43,27 @@ def symbolic_length(example: int) -> tuple[torch.SymInt, FakeTensorMode]:
     return mode.from_tensor(torch.empty(example, 0), static_shapes=False).shape[0], mode  # type: ignore[return-value]
 
 
+def expected_size(like: torch.Tensor, expected: int) -> torch.SymInt:
+    """A new size that depends on data. `traced_size` and `largest` take it to be `expected`."""
+    shapes = fake_mode(like).shape_env
+    with shapes.ignore_fresh_unbacked_symbols():
+        size = shapes.create_unbacked_symint()
+    _constrain_range_for_size(size)
+    vars(shapes).setdefault("spmd_expected", {})[size.node.expr] = sympy.Integer(expected)
+    return size  # type: ignore[no-any-return]
+
+
+def expected_sizes(size: torch.SymInt) -> dict[sympy.Symbol, sympy.Integer]:
+    """The symbols in the size that `expected_size` has made."""
+    expected = getattr(size.node.shape_env, "spmd_expected", {})
+    return {each: expected[each] for each in size.node.expr.free_symbols & expected.keys()}
+
+
 def traced_size(size: int | torch.SymInt) -> int | None:
     """The size's value when it was traced, without a guard. None if it depends on data."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
+    if not isinstance(size, torch.SymInt):
+        return size
+    return largest(size) if size.node.hint is None and expected_sizes(size) else size.node.hint
 
 
 def depends_on_data(size: int | sympy.Expr) -> bool:
@@ -68,5 +86,7 @@ def largest(size: int | torch.SymInt) -> int | None:
         return int(size.node.hint)
     shapes = size.node.shape_env
     traced = shapes.backed_var_to_val if hasattr(shapes, "backed_var_to_val") else shapes.var_to_val
-    bound = shapes.bound_sympy(size.node.expr.xreplace(traced)).upper
+    bound = shapes.bound_sympy(
+        sympy.sympify(size.node.expr.xreplace(traced | expected_sizes(size)))
+    ).upper
     return int(bound) if isinstance(bound, sympy.Integer) and bound < 2**48 else None

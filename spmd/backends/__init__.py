@@ -44,6 +44,11 @@ def _head(*args: Any) -> list[torch.Tensor]:
     return run_head(Head(*args), target_for(args[0].device))
 
 
+@torch.library.impl("spmd::grouped_mm", "CompositeExplicitAutograd")
+def _grouped_mm(left: torch.Tensor, *args: Any) -> torch.Tensor:
+    return target_for(left.device).multiply_groups(left, *args)
+
+
 def eager(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """Runs the graph op by op, with the kernels that its target has chosen."""
     if not any("kernel" in node.meta for node in gm.graph.nodes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from spmd.comm.transports import Transport, best_transport
+from spmd.ir.routing import new_grouped
 from spmd.state.offload_store import Store
 
 Rewrite = Callable[[fx.GraphModule, Any], fx.GraphModule | None]  # a pass, given its context
@@ -54,6 +56,25 @@ class Target:
             (out.addmm_ if out.dim() == 2 else out.baddbmm_)(left, right)
         else:
             (torch.mm if out.dim() == 2 else torch.bmm)(left, right, out=out)
+
+    def multiplies_groups(self, dtype: torch.dtype) -> bool:
+        """Whether `multiply_groups` can do without `host_ends`, and not wait for the device."""
+        return not self.is_asynchronous
+
+    def multiply_groups(
+        self, left: Tensor, right: Tensor, ends: Tensor, host_ends: Tensor | None = None
+    ) -> Tensor:
+        """Groups of rows by a weight each or, of two matrices, one product for each group."""
+        result = new_grouped(left, right, ends)
+        bounds = [0, *(ends if host_ends is None else host_ends).tolist()]
+        for group, (start, end) in enumerate(itertools.pairwise(bounds)):
+            if right.dim() == 3:
+                self.multiply(result[start:end], False, left[start:end], right[group])
+            else:
+                self.multiply(result[group], False, left[:, start:end], right[start:end])
+        if right.dim() == 3:
+            result[bounds[-1] :].zero_()
+        return result
 
     def multi_tensor_kernel(self, gm: fx.GraphModule) -> MultiTensor | None:
         """Compiles an elementwise chain to run on many tensors at once, if the device can.

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from spmd.comm import channel
-from spmd.ir.collectives import communicates
+from spmd.ir.collectives import communicates, exchange_counts, return_rows, send_rows
 from spmd.ir.nodes import RuntimeCall, insert_call
 from spmd.ir.sizes import expression
 
@@ -37,12 +37,27 @@ def _zeros(name: str, shape: list[Any], dtype: Any, device: Any, sizes: Any, res
 
 
 class Drain:
-    """Counts a graph's communication as it runs, and can run the rest of it on zeros."""
+    """Counts a graph's communication as it runs, and can run the rest of it on zeros.
+
+    The ranks have agreed on how many rows a routing sends, so those counts are kept, by name.
+    """
 
     def __init__(self, nodes: Iterable[fx.Node]) -> None:
+        calls = list(filter(communicates, nodes))
+        self._arriving: dict[str, sympy.Expr] = {}  # the symbol of the rows that arrive
+        for node in calls:
+            if node.target in (send_rows, return_rows):
+                sent, counts = node.all_input_nodes[:2]
+                arrived = node if node.target is send_rows else sent
+                self._arriving[counts.name] = expression(arrived.meta["val"].shape[0])
+
+        def stand_in(node: fx.Node) -> Any:
+            name = node.name
+            return (lambda *_: self._counts[name]) if name in self._arriving else _stand_in(node)
+
         self._calls = [
-            (node.name, _function(node), fx.map_arg((node.args, node.kwargs), _stand_in))
-            for node in filter(communicates, nodes)
+            (node.name, _function(node), fx.map_arg((node.args, node.kwargs), stand_in))
+            for node in calls
         ]
         self.reset()
 
@@ -58,13 +73,17 @@ class Drain:
                 insert_call(gm, "starting", self._start)
             with gm.graph.inserting_after(node):
                 insert_call(gm, "finished", self._finish)
+                if node.target is exchange_counts:
+                    insert_call(gm, "counted", functools.partial(self._keep, node.name), (node,))
         gm.recompile()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Drain:
         return self
 
-    def reset(self) -> None:
+    def reset(self, counts: dict[str, Tensor] | None = None) -> None:
+        """The graphs that a microbatch passes through share their `counts`."""
         self.started = self.finished = 0
+        self._counts = {} if counts is None else counts
         self._watchdog = channel().watchdog
 
     def _start(self) -> None:
@@ -75,6 +94,9 @@ class Drain:
         self.finished += 1
         self._watchdog.end_wait()
 
+    def _keep(self, name: str, counts: Tensor) -> None:
+        self._counts[name] = counts
+
     def _counted(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._start()
         result = function(*args, **kwargs)
@@ -82,11 +104,15 @@ class Drain:
         return result
 
     def run_the_rest(self, sizes: Mapping[Any, int]) -> None:
-        """Makes the calls that have not started. Raises if a size of theirs depends on data."""
+        """Makes the calls that have not started. Raises if another size depends on data."""
         known = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
         results: dict[str, Any] = {}
         for name, function, arguments in self._calls[self.started :]:
+            for key in self._arriving.keys() & self._counts.keys():
+                known[self._arriving[key]] = sympy.Integer(int(self._counts[key][1].sum()))
             args, kwargs = fx.node.map_aggregate(
                 arguments, lambda arg: arg(known, results) if callable(arg) else arg
             )
             results[name] = self._counted(function, *args, **kwargs)
+            if function is exchange_counts:
+                self._keep(name, results[name])

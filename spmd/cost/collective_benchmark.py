@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from spmd._torch.distributed import functional
 from spmd.backends import transport_for
 from spmd.comm.arena import Arena
 from spmd.comm.transports import Transport, requests
@@ -91,6 +92,12 @@ def collective_call(
     if kind == "broadcast":
         value = torch.zeros(shapes[0], dtype=torch.float32, device=device)
         return lambda: Transport(group).blocking(kind, 0, value)
+    if kind == "all_to_all":
+        sent, parts = (
+            torch.zeros(shapes[0], dtype=torch.float32, device=device),
+            [rows] * transport.size,
+        )
+        return lambda: collectives.wait(functional.all_to_all_single(sent, parts, parts, group))
     c = BucketedCollective("all_reduce", "gradient", group, torch.float32, device, shapes)
     shards = []
     if kind.startswith("all_gather"):

@@ -28,6 +28,7 @@ from spmd.backends.segments import SegmentCall
 from spmd.cost.memory import alias_root, is_alias, output_bytes
 from spmd.cost.work import ElementwiseLoop
 from spmd.ir.nodes import device_of, tensors_in
+from spmd.ir.routing import grouped_mm
 
 aten = torch.ops.aten
 
@@ -91,6 +92,8 @@ def op_key(node: fx.Node) -> str | None:
     """
     op = node.target
     if not isinstance(op, OpOverload) or not is_kernel(op):
+        return None
+    if op is grouped_mm:  # made-up offsets would leave it nothing to do
         return None
     if returns_nothing(op) or is_alias(node) or not output_bytes(node):
         return None

@@ -21,11 +21,13 @@ from spmd.ir import collectives
 from spmd.ir.attention import attention, attention_backward
 from spmd.ir.head import Head, head, head_values
 from spmd.ir.nodes import tensors_in, transfer_of
+from spmd.ir.routing import ROUTED
 from spmd.partition.call import Call, elements
 
 aten = torch.ops.aten
 
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "baddbmm": 1, "addmv": 1, "_grouped_mm": 0}
+_PRODUCTS |= {"grouped_mm": 0, "expert_mm": 0}
 # These read no more of their inputs than they write.
 _SPARSE_READS = {"embedding", "gather", "index", "index_select", "nll_loss_forward"}
 _SPARSE_READS |= {"zeros_like", "ones_like", "empty_like", "full_like"}
@@ -54,6 +56,8 @@ def flops(node: fx.Node) -> int:
     """Those of matrix products, convolutions and attention. Other ops count as none."""
     call = Call(node)
     name, inputs = call.name, call.inputs
+    if name == "expert_outer" or (name.endswith("grouped_mm") and len(call.input_shapes[1]) == 2):
+        return 2 * elements(inputs[0]) * _size(inputs[1], -1)  # each row is in one group's sum
     if name in _PRODUCTS:
         return 2 * elements(call.outputs[0]) * _size(inputs[_PRODUCTS[name]], -1)
     if call.op is head:
@@ -120,7 +124,7 @@ def work_of(node: fx.Node, fused: bool, is_cached: bool) -> Work:
         return _head_work(node)
     if not isinstance(op, OpOverload) or collectives.is_functional(op):
         return Work()
-    if op.namespace == "spmd" and not is_kernel(op):
+    if op.namespace == "spmd" and not is_kernel(op) and op not in ROUTED:
         return Work()
     if is_alias(node) and op is not aten.copy_.default:
         return Work()

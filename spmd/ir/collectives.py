@@ -7,6 +7,11 @@ each rank's length along `dim`, and need not be even. A `group` is a process gro
 Where collectives run beside compute, those of activations then become `start_all_gather` and
 `start_reduce_scatter`, which take equal shards along the first dimension and have a `wait`.
 
+A mixture's tokens travel by `send_rows` and `return_rows`, which are all-to-alls with a `wait`.
+Their sizes depend on data, and come from the blocking `exchange_counts`. That takes where each
+expert's sorted rows end, and gives on the host the rows that this rank has for each rank's experts,
+and below those the rows that each rank has for this one's.
+
 Lowering merges most of them into `BucketedCollective`s. Each is a record of plain values, which
 these nodes name. They run in the graph's order, and have no edges between them.
 
@@ -78,6 +83,31 @@ def _(
     return resized(resized(shard, dim, sum(sizes)), new_dim, new_sizes[rank])
 
 
+torch.library.define("spmd::exchange_counts", "(Tensor ends, int ranks, str group) -> Tensor")
+torch.library.define("spmd::send_rows", "(Tensor rows, Tensor counts, str group) -> Tensor")
+torch.library.define(
+    "spmd::return_rows", "(Tensor rows, Tensor counts, SymInt length, str group) -> Tensor"
+)
+
+
+@torch.library.register_fake("spmd::exchange_counts")
+def _(ends: Tensor, ranks: int, group: str) -> Tensor:
+    return ends.new_empty(2, ranks, -(-len(ends) // ranks), device="cpu")
+
+
+@torch.library.register_fake("spmd::send_rows")
+def _(rows: Tensor, counts: Tensor, group: str) -> Tensor:
+    return resized(rows, 0, torch.library.get_ctx().new_dynamic_size())  # type: ignore[arg-type]
+
+
+@torch.library.register_fake("spmd::return_rows")
+def _(rows: Tensor, counts: Tensor, length: int, group: str) -> Tensor:
+    return resized(rows, 0, length)
+
+
+exchange_counts = torch.ops.spmd.exchange_counts.default
+send_rows = torch.ops.spmd.send_rows.default
+return_rows = torch.ops.spmd.return_rows.default
 all_to_all = torch.ops.spmd.all_to_all.default
 all_gather = torch.ops.spmd.all_gather.default
 reduce_scatter = torch.ops.spmd.reduce_scatter.default  # sums
@@ -87,9 +117,12 @@ start_all_gather = functional.all_gather_into_tensor.default
 start_reduce_scatter = functional.reduce_scatter_tensor.default
 wait = functional.wait_tensor.default
 direct_sum = torch.ops.spmd.all_reduce.default  # blocks
+COLLECTIVES: tuple[Any, ...]
 COLLECTIVES = (all_gather, reduce_scatter, all_to_all, all_reduce, broadcast, wait, direct_sum)
+COLLECTIVES += (exchange_counts, send_rows, return_rows)
 # These go on reading their input until their wait. The other starts work on a copy.
 READ_IN_FLIGHT = {start_all_gather: "all_gather", start_reduce_scatter: "reduce_scatter"}
+READ_IN_FLIGHT |= dict.fromkeys((send_rows, return_rows), "all_to_all")
 
 
 def aligned(numel: int, dtype: torch.dtype) -> int:
@@ -269,6 +302,8 @@ def communications(graph: fx.Graph) -> list[Communication]:
             nbytes = max(sum((largest(v.numel()) or 0) * v.itemsize for v in vs) for vs in values)
             first = next(iter(values[0]), torch.empty(0, dtype=torch.uint8, device="cpu"))
             kind = READ_IN_FLIGHT.get(node.target) or node.target.overloadpacket.__name__
+            if node.target is exchange_counts:  # its result is on the host
+                kind, first = "all_to_all", values[1][0]
             found.append(Communication(node, kind, group, nbytes, first.device, first.dtype))
     return found
 

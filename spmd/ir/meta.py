@@ -158,6 +158,7 @@ class ModuleMeta(TypedDict, total=False):
     stages: dict[str, Any]  # compiler -> pipelining. The stages of tensors that must not move.
     chunking: Any  # fusing -> itself. The `ChunkLogits` with which the graph was first fused.
     unfused: Any  # fusing -> partition. The graph with its loss in it, if sizes are symbolic.
+    unrouted: list[str]  # fusing -> partition. Why each mixture with no `route` has none.
     stage: Stage  # pass runner -> verifier
     bound: list[Any]  # lowering -> runtime. What must attach to the arenas.
     memory: Any  # budgets -> planning. The predicted `Memory`.

@@ -3,6 +3,7 @@
 from spmd.modes.base import ParallelMode
 from spmd.modes.context import ContextParallel
 from spmd.modes.data import DataParallel, DTensorExpandMode, override_placements
+from spmd.modes.expert import ExpertParallel
 from spmd.modes.hybrid import Hybrid
 from spmd.modes.pipeline import PipelineParallel
 from spmd.modes.tensor import TensorParallel
@@ -12,6 +13,7 @@ __all__ = [
     "ContextParallel",
     "DTensorExpandMode",
     "DataParallel",
+    "ExpertParallel",
     "Hybrid",
     "ParallelMode",
     "Partitioned",

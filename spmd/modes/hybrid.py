@@ -10,8 +10,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from spmd.comm.mesh import fit_sizes
 from spmd.modes.base import StrategyMode
 from spmd.modes.context import ContextParallel
+from spmd.modes.expert import ExpertParallel
 from spmd.modes.pipeline import PipelineParallel
 from spmd.partition import Partitioned, Strategy
+from spmd.pipelining.microbatches import fewest_rows
 
 
 class Hybrid(StrategyMode):
@@ -33,7 +35,7 @@ class Hybrid(StrategyMode):
                 )
             if mode._given_mesh is not None:
                 raise ValueError(f"{mode!r} has a `mesh`. Give the whole mesh to Hybrid instead.")
-        for kind in (PipelineParallel, ContextParallel):
+        for kind in (PipelineParallel, ContextParallel, ExpertParallel):
             if (count := sum(isinstance(mode, kind) for mode in modes)) > 1:
                 raise ValueError(f"Hybrid takes one {kind.__name__}, not {count}.")
         with_data = [mode for mode in modes if mode._strategies(1)[0].batches != "same"]
@@ -61,7 +63,9 @@ class Hybrid(StrategyMode):
         partitioned = super().partition(gm)
         for dim, mode in enumerate(self.modes):
             if isinstance(mode, PipelineParallel):
-                return mode._cut(partitioned, self, dim)
+                # Ranks that share experts meet in each microbatch, so they need as many.
+                meet = any(isinstance(each, ExpertParallel) for each in self.modes)
+                return mode._cut(partitioned, self, dim, fewest_rows(gm.graph) if meet else None)
         return partitioned
 
     def transform_and_compile(self, gm: fx.GraphModule) -> fx.GraphModule:

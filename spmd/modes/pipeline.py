@@ -54,11 +54,17 @@ class PipelineParallel(StrategyMode):
     def partition(self, gm: fx.GraphModule) -> Partitioned:
         return self._cut(super().partition(gm), self, 0)
 
-    def _cut(self, partitioned: Partitioned, whole: StrategyMode, dim: int) -> Partitioned:
+    def _cut(
+        self,
+        partitioned: Partitioned,
+        whole: StrategyMode,
+        dim: int,
+        shared_rows: int | None = None,
+    ) -> Partitioned:
         """Cuts what the other modes have partitioned, along that dimension of `whole`'s mesh."""
         if not self._has_fixed_count:  # it follows each rank's rows, so they cannot reduce together
             partitioned.scattered = frozenset()
-        options = self.microbatches, self.schedule, self.split_spec
+        options = self.microbatches, self.schedule, self.split_spec, shared_rows
         return cut_into_stages(partitioned, whole.mesh, dim, whole.device, *options)
 
     def __repr__(self) -> str:

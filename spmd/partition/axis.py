@@ -49,6 +49,7 @@ class Strategy:
     tensor_parallel: TensorOptions | None = None
     pipeline: bool = False  # the partitioner leaves the axis alone, as the step is cut afterwards
     context: bool = False  # each rank computes a share of every sequence
+    experts: bool = False  # each rank holds some of a mixture's experts, and tokens travel to them
 
     def policy(self, name: str | None) -> Policy:
         return self.policies.get(name or "") or Policy(self.style)

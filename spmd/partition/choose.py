@@ -97,6 +97,8 @@ class Chooser:
             moves = rule.moves or call.name in ("slice_backward", "select_backward")
             for i in staying if moves and phase == "backward" else ():
                 yield from ((_ON_PARTIALS, c) for c in rule.keeping(call, i, SUM) if i in call.read)
+        elif call.name == "expand" and self._axis in self._io.data_axes:
+            return  # a sum that is spread over the batch, as a balancing loss's is, is needed whole
         elif not (self._defers_sums and seeds and call.name in OF_CLASSES):
             tier = _ON_PARTIALS if self._defers_sums else _BY_COST
             for i, partial in partials.items():

@@ -30,6 +30,7 @@ from spmd.partition.propagate import propagate
 from spmd.partition.ragged import ragged_problem
 from spmd.partition.refine import refine
 from spmd.partition.reshard import lower, reshard
+from spmd.partition.routing import place_experts, settle_routes
 from spmd.partition.tensor.search import search
 from spmd.partition.user_collectives import settle_user_collectives
 
@@ -56,13 +57,14 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     settle_user_collectives(graph, axes)
     _share_eager_results(graph, axes)
     sequences = find_sequences(graph, axes, "is_prefix" in gm.meta)
-    axes, hints = search(graph, axes)
+    axes, hints = search(graph, place_experts(gm, axes))
     hints.sequences = sequences
     is_whole = gm.meta.get("whole_gradients") or "is_aligned" in gm.meta
     scattered = frozenset() if is_whole else fully_sharded(graph, axes)
     accumulate_shards(graph, scattered)
     plan = propagate(graph, axes, hints)
     refine(plan)
+    settle_routes(plan)
     local = localize(plan)
     nodes = local.find_nodes(op="call_function", target=reshard, sort=True)
     reshards = [(node.meta["reshard"], user_line(node)) for node in nodes]

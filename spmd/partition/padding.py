@@ -19,10 +19,12 @@ from spmd import ir
 from spmd._torch.shapes import symbols_of
 from spmd.ir.attention import attention, spec_of
 from spmd.ir.extents import Shape, extent, shape_of
+from spmd.ir.routing import ROUTED
 from spmd.ir.sizes import Symbolic
 from spmd.partition.call import Call, origin, user_line
 from spmd.partition.plan import is_item
 from spmd.partition.rules import rule_for, unread_operands
+from spmd.partition.rules.routing import with_rows
 
 
 class Fact(enum.Flag):
@@ -225,7 +227,7 @@ class _Analysis:
             return False
         if not any(each is not None for each in call.outputs):  # an assertion
             return False
-        rule = rule_for(call)
+        rule = with_rows(call) if call.op in ROUTED else rule_for(call)
         if rule is None or rule.reshapes:
             return rule is None
         kept = {factor for factors in rule.outputs for factor in factors or ()} - {None}

@@ -48,6 +48,7 @@ from spmd.partition.placement import (
     with_placement,
 )
 from spmd.partition.plan import ShardedCall, ShardingPlan, is_item, producer
+from spmd.partition.routing import routed_choice
 from spmd.partition.rule import Builder, Choice
 from spmd.partition.rules import builder_for, follows_from_signature, takes_shape_only
 from spmd.partition.tensor.user_plan import any_block
@@ -309,6 +310,9 @@ class _Propagator:
                 current = [self._current(x)[axis] for x in call.operands]
                 inputs = [p if p is VARYING else REPLICATE for p in current]
                 call.adopt(axis, Choice(inputs, [VARYING] * len(call.outputs)))
+                continue
+            if (routed := routed_choice(call, axis, self._plan)) is not None:
+                call.adopt(axis, routed)
                 continue
             has = {i: self._current(call.operands[i])[axis] for i in seen}
             along = self._tokens if axis == self._io.context_axis else None

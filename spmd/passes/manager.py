@@ -47,6 +47,8 @@ from spmd.passes.optimise.cheap_activations import recompute_cheap_activations
 from spmd.passes.optimise.dedup import dedup_collectives
 from spmd.passes.optimise.heads import join_heads, size_heads
 from spmd.passes.optimise.prepare import drop_aliases, drop_idle_writes, restore_meta
+from spmd.passes.optimise.routing import lower_routing
+from spmd.passes.optimise.routing_overlap import overlap_routing
 from spmd.passes.optimise.sums import overlap_weight_gradients, sum_directly
 from spmd.passes.optimise.wire_dtypes import convert_wire_dtypes
 
@@ -77,6 +79,8 @@ def preparing_passes(target: Target) -> list[Pass]:
     return [
         restore_meta,  # first: the user's transformations may have added nodes without any
         drop_aliases,  # before anything that matches patterns
+        lower_routing,  # before anything that predicts memory, as it makes the rows' real sizes
+        overlap_routing,  # before the order of the gradients is noted
         size_heads,  # before anything that predicts memory
         order_gradients,  # before rewrites whose choices follow a rank's own shapes
         fuse_cross_entropy_backward,

@@ -36,8 +36,12 @@ def cut_into_stages(
     microbatches: int | None,
     schedule: str,
     split_spec: Mapping[str, SplitPoint],
+    shared_rows: int | None = None,
 ) -> Partitioned:
-    """`dim` is the pipeline's dimension of the mesh. The rest is as for `PipelineParallel`."""
+    """`dim` is the pipeline's dimension of the mesh. The rest is as for `PipelineParallel`.
+
+    The default number of microbatches follows `shared_rows`, or else this rank's own.
+    """
     gm = partitioned.gm
     points = named_points(gm, split_spec)
     if mesh is None or mesh.size(dim) == 1:
@@ -56,7 +60,7 @@ def cut_into_stages(
     micro.count_labels_first(gm.graph)
     if is_partial(gm) and not micro.batch_rows(gm.graph):  # it has not come to the batch
         microbatches = None
-    sizes, graphs = _microbatches(gm.graph, ranks, microbatches, is_foreign)
+    sizes, graphs = _microbatches(gm.graph, ranks, microbatches, is_foreign, shared_rows)
     placements = {}
     # Weight gradients that wait would keep all the activations that checkpointing recomputes.
     splits = schedule == "zero_bubble" or not gm.meta["recomputes"]
@@ -91,11 +95,15 @@ def _stage_count(marked: Cuts, ranks: int, schedule: str, gm: fx.GraphModule) ->
 
 
 def _microbatches(
-    graph: fx.Graph, ranks: int, microbatches: int | None, is_foreign: Callable[[fx.Node], bool]
+    graph: fx.Graph,
+    ranks: int,
+    microbatches: int | None,
+    is_foreign: Callable[[fx.Node], bool],
+    shared_rows: int | None,
 ) -> tuple[list[int], dict[int, fx.Graph]]:
     """The number of rows in each microbatch, and a graph for each of those numbers."""
     rows, name = micro.batch_rows(graph) or (1, "the step, which is given no batch,")
-    count = microbatches or default_count(rows, ranks)
+    count = microbatches or default_count(rows if shared_rows is None else shared_rows, ranks)
     if count > max(rows, 1):
         raise PartitionError(
             f"`microbatches` is {count}, but {name} has only {rows} row{'s' * (rows != 1)}.\n"

@@ -196,6 +196,7 @@ class Loop:
         sizes.update({symbol: values[key, None] for key, symbol in self.symbols.items()})
         values.update({(self.first_row, i): row for i, (row, _) in enumerate(self.microbatches)})
         pending: dict[Message, Pending] = {}
+        counts: dict[int | None, dict[str, Tensor]] = {}  # of each microbatch's routings
         failure: Exception | None = None
         self.totals.values.clear()
         self.link.connect()
@@ -204,7 +205,7 @@ class Loop:
             if verb == "run":
                 piece = self.shares(what).pieces.get(what.place)
                 if piece is not None:
-                    piece.drain.reset()
+                    piece.drain.reset(counts.setdefault(what.microbatch, {}))
                 try:
                     if failure is None:
                         made = self._compute(what, [values[name] for name in reads], sizes)

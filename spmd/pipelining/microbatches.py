@@ -21,8 +21,10 @@ from spmd.cost.work import flops
 from spmd.errors import PartitionError
 from spmd.ir import Role, collectives
 from spmd.ir.effects import drop_dead_nodes, is_collective
+from spmd.ir.nodes import ancestors as nodes_before
 from spmd.ir.nodes import descendants
 from spmd.ir.rewriting import emitter
+from spmd.ir.routing import route
 from spmd.partition.axis import Axis, Strategy
 from spmd.partition.call import Call, elements, origin, user_line
 from spmd.partition.decompose import original_op
@@ -35,6 +37,7 @@ from spmd.partition.propagate import propagate
 from spmd.partition.refine import refine
 from spmd.partition.reshard import reshard
 from spmd.partition.rng import shared_bernoulli
+from spmd.partition.routing import misrouted
 from spmd.partition.rule import Builder, Rule
 from spmd.partition.rules import builder_for
 from spmd.partition.rules.elementwise import pointwise
@@ -124,6 +127,13 @@ def batch_rows(graph: fx.Graph) -> tuple[int, str] | None:
         return None
     chosen = max(batches, key=lambda node: (votes[batches[node]], elements(node.meta["val"])))
     return batches[chosen], chosen.meta["input"].name
+
+
+def fewest_rows(graph: fx.Graph) -> int | None:
+    """The rows of the smallest among the batches that a captured step joins."""
+    _, name = batch_rows(graph) or (0, None)
+    counts = (node.meta.get("rows", ()) for node, i in ir.inputs(graph).items() if i.name == name)
+    return min(map(int, next(counts, ())), default=None)
 
 
 def count_labels_first(graph: fx.Graph) -> None:
@@ -276,6 +286,8 @@ class Microbatches:
         """`combined` is as it was before the reductions of labels were moved ahead."""
         graph = self._plan.graph
         before_a_row = ancestors(graph, is_each)
+        if node := misrouted(self._plan):
+            raise self._mixing(node, node)
         for value, user in self._combined():
             if user in before_a_row:
                 raise self._mixing(value, user)
@@ -295,7 +307,13 @@ class Microbatches:
         op = original_op(node)
         where = f" in {origin(node).module}" if origin(node).module else ""
         what = f"mixes the rows of its batch, with {op}{where}"
-        if builder_for(node.target) is None:
+        routes = node.graph.find_nodes(op="call_function", target=route)
+        if is_sum and _nearest_products([node]) & _nearest_products(routes):
+            what = (
+                "has a balancing loss, which sums a router's choices over the whole batch with "
+                f"{op} (transformers leaves it out with `output_router_logits=False`)"
+            )
+        elif builder_for(node.target) is None:
             what = f"calls {op}{where}, which may mix the rows of its batch"
         return MixesRows(f"The step {what}, so it cannot be run in microbatches.{user_line(node)}")
 
@@ -335,6 +353,12 @@ class Microbatches:
                     node.update_arg(1, per_microbatch(reseed, seed.meta["val"], seed))
         _spread_each(graph)
         return graph
+
+
+def _nearest_products(nodes: Sequence[fx.Node]) -> set[fx.Node]:
+    """The products that the nodes follow from, with no other product in between."""
+    between = nodes_before(nodes, lambda node: not flops(node))
+    return {arg for node in between for arg in node.all_input_nodes if flops(arg)}
 
 
 def _spread_each(graph: fx.Graph) -> None:

@@ -135,6 +135,7 @@ def moments(a, b, c):
 def scans(a, b, c):
     p = x(a, 2 * b, c)
     results = [p.softmax(1), p.log_softmax(-1), aten._safe_softmax(p, 0), p.cumsum(1), F.glu(p, 1)]
+    results += [p.detach().histc(3, -1, 1)]
     results += [p.sort(1)[0], p.topk(2, 1)[0], p.cummax(0)[0], p.cummin(2)[0]]
     return [*results, p.detach().cumprod(1), p.detach().logcumsumexp(1)]
 

@@ -1,38 +1,23 @@
-"""The grouped products of mixtures of experts, each group with the best kernel for its size."""
+"""Grouped products that are part of no routing, each group with the best kernel for its size."""
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 from torch import Tensor, fx
 
 from spmd._torch.ops import OpOverload
 from spmd.backends.cpu import native
-from spmd.backends.cpu.products import write_product
 from spmd.ir.rewriting import has_values
+from spmd.ir.routing import grouped_mm, new_grouped
 
 
 def _grouped(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    """Groups of rows by a weight each or, for two matrices, a product for each group of sums."""
-    result, bounds = _new_grouped(left, right, ends), [0, *ends.tolist()]
-    for group, (start, end) in enumerate(itertools.pairwise(bounds)):
-        if right.dim() == 3:
-            write_product(result[start:end], False, left[start:end], right[group])
-        else:
-            write_product(result[group], False, left[:, start:end], right[start:end])
-    if right.dim() == 3:
-        result[bounds[-1] :] = 0
-    return result
-
-
-def _new_grouped(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    groups = ends.shape if right.dim() == 2 else ()
-    return left.new_empty(*groups, left.shape[0], right.shape[-1])
+    return grouped_mm(left, right, ends, None)  # type: ignore[no-any-return]
 
 
 _GROUPED = native.kernel_op(
-    "grouped_multiply(Tensor a, Tensor b, Tensor offs) -> Tensor", _grouped, _new_grouped
+    "grouped_multiply(Tensor a, Tensor b, Tensor offs) -> Tensor", _grouped, new_grouped
 )
 
 

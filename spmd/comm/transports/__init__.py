@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spmd._torch.distributed import planned_sharing, resolve_group
 from spmd.comm.control import channel
+from spmd.comm.transports import rows  # noqa: F401 (it registers its kernels)
 from spmd.comm.transports.gloo import GlooTransport
 from spmd.comm.transports.native import Transport
 from spmd.comm.transports.nccl import NcclTransport

@@ -19,6 +19,7 @@ from spmd.partition.rules import (
     layers,
     linalg,
     reductions,
+    routing,
     shapes,
 )
 
@@ -31,6 +32,7 @@ RULES: dict[str, Builder] = {
     **layers.RULES,
     **linalg.RULES,
 }
+_OTHERS = layers.LIBRARY_RULES | attention.RULES | routing.RULES  # by qualified name
 _REGISTERED: dict[OpOverload, Builder] = {}
 _TERM = re.compile(r"\*|[A-Za-z_]*(\.\.\.)?[A-Za-z_]*")
 
@@ -41,7 +43,7 @@ def builder_for(op: Any) -> Builder | None:
     if not isinstance(op, OpOverload):
         return None
     if op.namespace != "aten":
-        return layers.LIBRARY_RULES.get(op.name()) or attention.RULES.get(op.name())
+        return _OTHERS.get(op.name())
     named = RULES.get(op.overloadpacket.__name__)
     return named or (elementwise.pointwise() if torch.Tag.pointwise in op.tags else None)
 

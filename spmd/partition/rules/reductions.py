@@ -48,6 +48,12 @@ def _norm(call: Call) -> Rule | None:
     return _reduction(SUM if order in (0, 1) else Partial("norm", float(order)))(call)
 
 
+def _histogram(call: Call) -> Rule | None:
+    """Without bounds, the bins follow from all of the values."""
+    is_bounded = call["min"] != call["max"]
+    return Rule([range(len(call.input_shapes[0]))], [[None]]) if is_bounded else None
+
+
 def lowest_or_highest(dtype: torch.dtype, kind: str) -> float:
     """The element that changes no maximum, or no minimum."""
     if dtype == torch.bool:
@@ -70,6 +76,7 @@ RULES: dict[str, Builder] = {
     "_softmax_backward_data": along(linear_in=(0,)),
     "_log_softmax_backward_data": along(linear_in=(0,)),
     "sum": _reduction(SUM, linear_in=(0,)),
+    "histc": _histogram,
     "nansum": _reduction(SUM),
     "mean": _reduction(linear_in=(0,)),
     "amax": _reduction(_MAX),

@@ -22,6 +22,7 @@ from spmd.ir.branches import expect
 from spmd.ir.effects import Effects, is_collective
 from spmd.ir.head import NO_LABEL, Head, head
 from spmd.ir.nodes import ancestors, calls_of, packet
+from spmd.ir.routing import expert_lookup
 from spmd.ir.sizes import SizeNodes, expression
 
 aten = torch.ops.aten
@@ -91,6 +92,9 @@ def _checks(node: fx.Node) -> Iterator[_Check]:
                 length = _length(given["self"], dim)
                 yield _Check(index, -length, length - 1)
             dim += index.meta["val"].ndim if is_mask else 1
+    elif node.target is expert_lookup:
+        routes: Any = node.all_input_nodes[1].all_input_nodes
+        yield from (_Check(route.args[0], 0, route.args[1] - 1) for route in routes)
     elif node.target is head:
         h = Head._make(node.args)
         yield from (_Check(at, 0, h.total_classes - 1, NO_LABEL) for at in (*h.labels, *h.targets))

@@ -11,8 +11,10 @@ from torch import nn
 
 from spmd.backends import eager
 from spmd.backends.cpu import filter_gradients, grouped, heap, native
+from spmd.ir.routing import grouped_mm
 from spmd.passes.context import Context, Setting
 from tests import oracle
+from tests.modes.mixtures import by_hand
 
 needs_vectors = pytest.mark.skipif(not native.processor().lanes, reason="needs AVX2 or AVX-512")
 
@@ -44,10 +46,11 @@ class Spy:
     """The eager back end, which notes the kernels that were chosen."""
 
     def __init__(self):
-        self.kernels = []
+        self.kernels, self.ops = [], []
 
     def __call__(self, gm, inputs):
         self.kernels += [node.meta["kernel"] for node in gm.graph.nodes if "kernel" in node.meta]
+        self.ops += [node.target for node in gm.graph.nodes]
         return eager(gm, inputs)
 
 
@@ -86,6 +89,12 @@ def test_experts_train_as_they_do_plainly_though_some_get_no_token():
         return [torch.arange(3)[None] + call]
 
     oracle.check(step, build, batch, calls=2, tol=1e-6, backend=(spy := Spy()))
+    assert spy.ops.count(grouped_mm) >= 6
+
+    def unrouted():
+        return oracle.with_sgd(by_hand({"between": lambda rows: rows - rows.mean(0)}))
+
+    oracle.check(build=unrouted, calls=2, backend=(spy := Spy()))
     assert len(spy.kernels) >= 4
 
 

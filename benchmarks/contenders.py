@@ -91,14 +91,15 @@ def fsdp2(workload: Workload, compiled: bool = False) -> Trainer:
     return _fused(model, workload)
 
 
-def ours(workload: Workload, style: str | None) -> Trainer:
+def ours(workload: Workload, style: str | None, experts: bool = False) -> Trainer:
     autocast, device = workload.autocast, workload.device
 
     def step(model: nn.Module, opt: torch.optim.Optimizer, batch: Batch) -> Tensor:
         return train_step(model, opt, batch, autocast, device)
 
     model = workload.model()
-    mode = spmd.DataParallel(style) if style else None
+    kind = spmd.ExpertParallel if experts else spmd.DataParallel
+    mode = kind(parallel_style=style) if style else None
     dtype = _gathered_dtype(workload) if style == "fully_shard" else None
     compiled = spmd.compile(parallel_mode=mode, param_dtype=dtype)(step)
     return Trainer(model, AdamW(model.parameters(), RATE), compiled)
@@ -124,5 +125,6 @@ CONTENDERS: dict[str, Callable[[Workload], Trainer]] = {
     "replicate_gloo": without_shared_memory,
     "shard_update": functools.partial(ours, style="shard_update"),
     "fully_shard": functools.partial(ours, style="fully_shard"),
+    "expert": functools.partial(ours, style="fully_shard", experts=True),
     "default": functools.partial(ours, style=None),
 }

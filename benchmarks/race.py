@@ -22,15 +22,26 @@ import torch
 from benchmarks import report
 from benchmarks.contenders import CONTENDERS
 from benchmarks.jobs import IS_NULL_GPU, Job, prepare_processes
-from benchmarks.workloads import LARGE, REAL, SMALL, UNSEEN, WORKLOADS, Workload, check_losses
+from benchmarks.workloads import (
+    LARGE,
+    MIXTURES,
+    REAL,
+    SMALL,
+    UNSEEN,
+    WORKLOADS,
+    Workload,
+    check_losses,
+)
 
-DEFAULT_WORKLOADS = {"cpu": [*REAL, "llama", *UNSEEN], "cuda": list(LARGE)}
+DEFAULT_WORKLOADS = {"cpu": [*REAL, *MIXTURES, "llama", *UNSEEN], "cuda": list(LARGE)}
 START_UP = 2  # the steps that compile. The optimizer's state is made in the first.
 
 
 def usual_contenders(workload: Workload, ranks: int) -> list[str]:
     if ranks == 1:
         return ["local", "local_compiled", "replicate"]
+    if workload.is_mostly_experts:
+        return ["fsdp2", "fsdp2_compiled", "expert"]
     names = ["ddp_tuned", "ddp_compiled", "fsdp2", "fsdp2_compiled", "replicate", "fully_shard"]
     if workload.device == "cpu":
         names += ["replicate_gloo", *["ddp_channels_last"] * workload.has_convolutions]

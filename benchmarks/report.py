@@ -24,6 +24,7 @@ PEERS = {
 PAIRS = [
     *((ours, "DDP") for ours in ("replicate", "replicate_gloo", "shard_update", "default")),
     ("fully_shard", "FSDP2"),
+    ("expert", "FSDP2"),
     ("replicate", "one device"),
 ]
 
@@ -72,6 +73,7 @@ def _speed_targets(setup: dict[str, Any]) -> dict[str, tuple[float, float]]:
         "replicate over DDP": (mean, 1.1),
         "replicate_gloo over DDP": (1.2, 1),
         "fully_shard over FSDP2": (mean, 0),
+        "expert over FSDP2": (1.4, 0),
     }
 
 

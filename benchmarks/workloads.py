@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class Workload:
     has_convolutions: bool = False
     has_batch_norm: bool = False
     has_large_vocabulary: bool = False
+    is_mostly_experts: bool = False
     device: str = "cpu"
     autocast: torch.dtype | None = None
 
@@ -168,6 +169,11 @@ UNSEEN = {
     "pythia": Workload(_NEOX, partial(_tokens, 16_384, 1, 2048), "GPTNeoXLayer"),
 }
 
+# 92% of its weights are in 64 narrow experts for each layer, of which a token takes four.
+_EXPERTS = {"num_experts": 64, "num_experts_per_tok": 4, "moe_intermediate_size": 192}
+_QWEN3_MOE = _decoder("Qwen3Moe", (2048, 2, 512, 192, 8, 2), (4, 512), **_EXPERTS)
+MIXTURES = {"qwen3_moe": replace(_QWEN3_MOE, is_mostly_experts=True)}
+
 # Published sizes, but for the mixture of experts.
 LARGE = {
     "llama_1b": _decoder("Llama", (128_256, 16, 2048, 8192, 32, 8), (2, 2048), **_TIED),
@@ -209,4 +215,4 @@ SMALL = {
     ),
 }
 
-WORKLOADS = REAL | UNSEEN | LARGE | SMALL
+WORKLOADS = REAL | MIXTURES | UNSEEN | LARGE | SMALL

@@ -28,6 +28,8 @@ MODES = {
     "default": lambda: spmd.DTensorExpandMode(),
     "pipeline": lambda: spmd.PipelineParallel(),
     "tensor": lambda: spmd.TensorParallel(),
+    "expert": lambda: spmd.ExpertParallel(parallel_style="fully_shard"),  # for a mixture
+    "context": lambda: spmd.ContextParallel(),
     "hybrid": lambda: spmd.Hybrid(
         spmd.DataParallel("replicate"), spmd.DataParallel("fully_shard", size=2)
     ),

@@ -43,6 +43,12 @@ def symbolic_length(example: int) -> tuple[torch.SymInt, FakeTensorMode]:
     return mode.from_tensor(torch.empty(example, 0), static_shapes=False).shape[0], mode  # type: ignore[return-value]
 
 
+def guards_hold(length: torch.SymInt, value: int) -> bool:
+    """Whether what was compiled for a `symbolic_length` serves that value. It takes 2 at least."""
+    known = {length.node._expr: sympy.Integer(value)}
+    return value > 1 and all(each.expr.xreplace(known) for each in length.node.shape_env.guards)
+
+
 def expected_size(like: torch.Tensor, expected: int) -> torch.SymInt:
     """A new size that depends on data. `traced_size` and `largest` take it to be `expected`."""
     shapes = fake_mode(like).shape_env

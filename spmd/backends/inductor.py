@@ -18,6 +18,7 @@ import filelock
 from torch import Tensor, fx
 
 from spmd._torch.inductor import Kernel, cache_folder, compile_graph, has_cpp_compiler, settings_key
+from spmd.backends.routed import outline_routed
 from spmd.backends.segments import CompilationUnit, split
 from spmd.ir.head import head, head_values
 from spmd.ir.nodes import calls_of
@@ -43,7 +44,9 @@ class Inductor:
         for node in calls_of(gm.graph, head):
             if kernel := node.meta.get("kernel"):
                 kernel.compile(head_values(node), functools.partial(_compile, label="the loss"))
+        routed = outline_routed(gm)
         outer, units = split(gm)
+        units += routed
         for unit in units:
             unit.kernel = self._kernels.get(_key(unit))
         new = [unit for unit in units if _key(unit) not in self._kernels]

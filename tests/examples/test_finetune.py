@@ -15,6 +15,7 @@ import transformers
 
 import spmd
 from examples import finetune
+from tests.modes.mixtures import published
 
 TEXT = "The café's “open”.\nCome in.\n"
 TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
@@ -102,12 +103,21 @@ def _run_main(arguments):
 
 def test_every_mode_trains_to_the_same_loss(ranks, options):
     common = [*options, "--backend=eager", "--no-dropout", "--steps=3"]
-    rows = {"tensor": 4, "pipeline": 4}  # both ranks pass the whole batch
-    runs = [[*common, "--mode", mode, "--batch", rows.get(mode, 2)] for mode in finetune.MODES]
+    rows = {"tensor": 4, "pipeline": 4, "context": 4}  # both ranks pass the whole batch
+    modes = [mode for mode in finetune.MODES if mode != "expert"]  # that needs a mixture
+    runs = [[*common, "--mode", mode, "--batch", rows.get(mode, 2)] for mode in modes]
     outputs = [ranks(2).run(_run_main, arguments)[0] for arguments in runs]
     losses = [held_out(output, "after") for output in outputs]
     assert losses[0] < held_out(outputs[0], "before")
     assert losses == pytest.approx([losses[0]] * len(losses), abs=2e-4)
+
+
+def test_a_mixture_learns_with_its_experts_shared(ranks, options, tmp_path):
+    transformers.AutoTokenizer.from_pretrained(options[1]).save_pretrained(tmp_path)
+    published("mixtral", vocab_size=32).save_pretrained(tmp_path)
+    arguments = [*options, "--model", tmp_path, "--backend=eager", "--steps=3", "--mode=expert"]
+    output = ranks(2).run(_run_main, arguments)[0]
+    assert held_out(output, "after") < 0.9 * held_out(output, "before")
 
 
 def test_a_preempted_and_requeued_job_ends_with_the_same_weights(ranks, options, tmp_path):

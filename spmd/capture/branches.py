@@ -150,6 +150,7 @@ class Branches:
         self._passes: Counter[Hashable] = Counter()
         self._tests: Counter[Expr] = Counter()
         self._guesses = 0
+        self._is_testing = False
         self._places: dict[Any, set[Hashable]] = defaultdict(set)  # that made each symbol
         self._reals: dict[fx.Node, Any] = {}
         self._sources: dict[fx.Node, tuple[Any, bool]] = {}
@@ -254,9 +255,14 @@ class Branches:
     def truth(self, original: Callable[[Any], bool], condition: torch.SymBool) -> bool:
         """In place of `SymBool.__bool__`. The step's own test of a size leaves it symbolic."""
         is_steps = self._origins.is_followed(calling_frame(torch.__file__).f_code.co_filename)
-        if not is_steps or not depends_on_data(expression(condition)):
+        if not is_steps or not depends_on_data(expression(condition)) or self._is_testing:
             return original(condition)
-        return bool(self._read_symbolic(condition, is_truth=True))
+        # A test with no form in the graph comes here again, and raises so that sizes get fixed.
+        self._is_testing = True
+        try:
+            return bool(self._read_symbolic(condition, is_truth=True))
+        finally:
+            self._is_testing = False
 
     def sized(self, result: Any) -> Any:
         """An op's result, with constants for the sizes that the step has been found to need."""
@@ -292,6 +298,8 @@ class Branches:
         """Notes the sizes that torch needed as constants. Returns whether any is new."""
         symbols = getattr(getattr(error, "cond", None), "free_symbols", ())
         places = {place for symbol in symbols for place in self._places[symbol]}
+        if symbols and not places:  # torch made them from others, as for a slice with such bounds
+            places = set().union(*self._places.values())
         is_new = self._outcomes is not None and not places <= self._hints.sized
         self._hints.sized |= places if is_new else set()
         return is_new

@@ -113,6 +113,7 @@ class _Trace:
         origins = self._origins = Origins(call.step)
         self._prints = PrintRecorder(origins, options.hints)
         self._tape = Tape(lambda: origins.current().source, self._on_value_read, self._text)
+        self._tape.size_lists = options.hints.size_lists
         self._builder = Builder(self._tape)
         self._rng = RngTracker(origins)
         self._recorder = Recorder(self._builder, origins, self._rng, self._stray)
@@ -167,6 +168,8 @@ class _Trace:
         except (Exception, SystemExit, Undecided) as error:
             stopped = self._origins.stopped
             if isinstance(stopped, Retrace) or (not stopped and branches.learn_from(error)):
+                raise Retrace from None
+            if not stopped and self._tape.scalars and hints.learn_size_list(error):
                 raise Retrace from None
             if tracker.opaque and not stopped:  # C code may have met a proxy
                 hints.needed |= tracker.opaque

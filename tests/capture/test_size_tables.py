@@ -42,3 +42,25 @@ def test_one_trace_finds_that_a_table_holds_constants_and_a_count_stays_symbolic
     monkeypatch.setattr(trace._Trace, "run", lambda self: (traces.append(0), run(self))[1])
     check(step, batch=batch, calls=4, backend=backend)
     assert backend.count == 1 and len(traces) == 3  # one more is of the call that creates momentum
+
+
+def test_a_number_that_changes_may_lead_a_list_of_sizes():
+    def step(model, opt, x, keep, extra):
+        count = keep.sum().item()
+        rows = [x[keep] + x.new_ones(count, 6), torch.ones(extra, 6), x[0].expand(2 * count, 6)]
+        return _update(opt, model(torch.cat(rows)).square().mean() + 0 * torch.rand(count, 2).sum())
+
+    def batch(call, rank):
+        return randn(call, 6, 6), torch.arange(6) < 2 + call, 2 + call
+
+    check(step, batch=batch, calls=3)
+
+
+def test_branches_on_rounded_sizes_and_on_the_length_of_a_slice():
+    def step(model, opt, x, keep):
+        kept = x[keep]
+        scale = 2 if round(kept.shape[0] / 4, 1) > 0.6 else 1
+        scale *= 3 if x[keep.sum().item() - 3 :].shape[0] > 2 else 1
+        return _update(opt, scale * model(kept).square().mean())
+
+    check(step, batch=lambda call, rank: (randn(call, 6, 6), torch.arange(6) < 2 + call), calls=3)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from spmd.capture.python.scalars import same
+
+_MISREAD = re.compile(r"takes 1 positional argument but|invalid combination .* got \(Scalar, ")
 
 
 @dataclass
@@ -18,9 +21,21 @@ class RetraceHints:
     # The places whose sizes depend on data, and which the step needs as constants all the same.
     # Also the paths of inputs that hold such sizes, as a batch's picture sizes.
     sized: set[Hashable] = field(default_factory=set)
+    size_lists: set[Hashable] = field(default_factory=set)  # calls such as `zeros(n, 3)`
     skips_in_python: bool = False  # in this capture a `GradScaler`'s skip must be a branch
     first_steps: int = 0  # traces that created state
     _last: dict[str, Any] = field(default_factory=dict)
+
+    def learn_size_list(self, error: BaseException) -> bool:
+        """Notes a call whose sizes torch may have misread for a proxy's sake. True if it is new."""
+        if type(error) is not TypeError or not _MISREAD.search(str(error)):
+            return False
+        last: Any = error.__traceback__
+        while last.tb_next:
+            last = last.tb_next
+        is_new = (call := (last.tb_frame.f_code, last.tb_lasti)) not in self.size_lists
+        self.size_lists.add(call)
+        return is_new
 
     def changes(self, path: str, summary: Any) -> bool:
         """Records the value at the path. Returns whether it has ever changed."""

@@ -66,6 +66,7 @@ class Tape:
         self.scalars: dict[int, Scalar] = {}  # by id
         self.symbols: dict[sympy.Symbol, Expr] = {}
         self.keys: set[float] = set()  # the numbers that are keys in the step's dicts
+        self.size_lists: set[Hashable] = set()  # as in `RetraceHints`
         self.text = text
         self._where = where
         self._on_value_read = on_value_read
@@ -226,9 +227,16 @@ class Scalar:
     def __class__(self) -> type:  # what `isinstance` falls back on
         return type(self.expr.value)
 
+    @property
+    def __torch_function__(self) -> Any:
+        """Lets torch's argument parser accept a Scalar. The trace's function mode goes first."""
+        frame = sys._getframe(1)
+        if (frame.f_code, frame.f_lasti) in self.tape.size_lists:
+            raise AttributeError  # or the parser takes the `n` of `zeros(n, 3)` for the whole list
+        return self._call_pinned
+
     @classmethod
-    def __torch_function__(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # Lets torch's argument parser accept a Scalar. The trace's function mode goes first.
+    def _call_pinned(cls, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return fn(*map(pinned, args), **{k: pinned(v) for k, v in (kwargs or {}).items()})
 
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:

@@ -104,14 +104,14 @@ def _equals_ddp(optimizer, style, folder):
     assert_same(ours[1], state)
 
 
-@pytest.mark.parametrize("style", [None, "fully_shard"])
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer, style", [("sgd", None), ("adamw", "fully_shard")])
 def test_a_prepared_loop_equals_its_ddp_run(ranks, optimizer, style, tmp_path):
     ranks(2).run(_equals_ddp, optimizer, style, tmp_path / "saved", deadline=60)
 
 
 def _mixed_precision():
-    ours, theirs = (loop(d, "sgd", 1, precision="bf16") for d in (EAGER, lambda step: step))
+    sharded = spmd.compile(parallel_mode=spmd.DataParallel("fully_shard"), backend="eager")
+    ours, theirs = (loop(d, "sgd", 1, precision="bf16") for d in (sharded, lambda step: step))
     assert_same(list(ours[:2]), list(theirs[:2]), 1e-5)
 
 

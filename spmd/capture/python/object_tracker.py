@@ -86,6 +86,14 @@ def _holds_lists(value: Any) -> bool:
     return is_table and all(type(each) is list for each in value.values())
 
 
+def _referent(proxy: Any) -> Any:
+    """What a `weakref.proxy` stands for, or None if that has gone."""
+    try:
+        return getattr(proxy.__repr__, "__self__", None)
+    except ReferenceError:
+        return None
+
+
 class ObjectTracker(Tracker):
     def __init__(
         self,
@@ -130,6 +138,8 @@ class ObjectTracker(Tracker):
 
     def find(self, value: Any, where: Where) -> Found:
         path = where.path
+        if type(value) in weakref.ProxyTypes:  # first, as `isinstance` sees through it
+            return self._weak_proxy(value, where)
         if value is MISSING or isinstance(value, _BY_IDENTITY):
             return reads.Identical(path, value), value
         if is_number(value) and not isinstance(value, bool):
@@ -446,6 +456,12 @@ class ObjectTracker(Tracker):
         read = reads.Fields(where.path, ref, lambda ref: (ref(),), mutable=False)
         target = self.child(read, ref(), where.at("()"))
         return self.register(read, weakref.ref(target) if isinstance(target, Tensor) else ref)
+
+    def _weak_proxy(self, proxy: Any, where: Where) -> Found:
+        read = reads.Fields(where.path, proxy, lambda each: (_referent(each),), mutable=True)
+        target = _referent(proxy)
+        found = self.child(read, target, where.at(""))
+        return read, proxy if found is target else found
 
     def _builtin(self, fn: Any, where: Where) -> Found:
         if not isinstance(fn.__self__, list | dict | set | deque | ContextVar):

@@ -1,0 +1,70 @@
+"""Keeps the ranks in step between Lightning's collectives and spmd's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from lightning.pytorch import Callback, LightningModule
+
+import spmd
+from spmd.integrations.lightning.hooks import replaced
+
+
+class Groups(NamedTuple):
+    """Each has one rank for each different batch. None stands for all ranks."""
+
+    data: Any = None  # for the batches that the loaders give
+    step: Any = None  # for those that the compiled step sees, which may be joined
+
+
+def make_groups(mode: spmd.ParallelMode) -> Groups:
+    """Collective."""
+    places: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(places, (mode.data_rank, mode.joined_ranks.index(dist.get_rank())))
+    batches, parts = zip(*places, strict=True)
+    copies: list[Hashable] = [batches[:rank].count(batch) for rank, batch in enumerate(batches)]
+    data = _group(copies)
+    return Groups(data, _group(list(zip(copies, parts, strict=True))) if any(parts) else data)
+
+
+def _group(colours: list[Hashable]) -> Any:
+    groups = [[r for r, c in enumerate(colours) if c == each] for each in dict.fromkeys(colours)]
+    return dist.new_subgroups_by_enumeration(groups)[0] if len(groups) > 1 else None
+
+
+class AfterHooks(Callback):
+    """Has the ranks meet after the last hook ahead of each batch.
+
+    Lightning starts a batch with a broadcast that no strategy sees. Ranks that waited there could
+    not send their shards to one that reads a weight or a gradient alone, as for a log.
+    """
+
+    def on_train_epoch_start(self, trainer: Any, model: LightningModule) -> None:
+        self._meet_after(model, "on_train_epoch_start")
+
+    def on_train_batch_end(self, trainer: Any, model: LightningModule, *_: Any) -> None:
+        self._meet_after(model, "on_train_batch_end")
+
+    @staticmethod
+    def _meet_after(model: Any, name: str) -> None:
+        """The model's own hook is called next."""
+        stack = contextlib.ExitStack()
+
+        def hook(*args: Any) -> None:
+            stack.close()
+            getattr(model, name)(*args)
+            model.trainer.strategy.meet()
+
+        stack.enter_context(replaced(model, name, hook))
+
+
+class AfterBatches(Callback):
+    """Has a rank that runs out of batches send its shards to those that have more."""
+
+    def on_validation_epoch_end(self, trainer: Any, model: LightningModule) -> None:
+        trainer.strategy.serve_other_ranks()
+
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end

@@ -1,0 +1,116 @@
+"""`SpmdStrategy` equals Lightning's own DDP, or its one device where batches are shared."""
+
+import argparse
+import pickle
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader, DistributedSampler
+
+import spmd
+from spmd.integrations.lightning import SpmdStrategy
+from tests.integrations.lightning_modules import (
+    Classifier,
+    Gan,
+    contained,
+    loader,
+    result,
+    strategy,
+    trainer,
+)
+from tests.oracle import assert_same, snapshot
+
+
+def _equals_ddp(optimizer, style, options):
+    """Each rank has three batches, and one has a batch more to predict."""
+    runs, ours = [], strategy(style)
+    for each in (strategy(), ours):
+        model, fitted = Classifier(optimizer), trainer(each, **options)
+        fitted.fit(model, loader(), loader(8))
+        tested = fitted.test(model, loader(8), verbose=False)
+        runs.append([result(fitted), tested, fitted.predict(model, loader(9))])
+    assert_same(*snapshot(runs[::-1]))
+    assert len(ours.programs) <= (4 if "accumulate_grad_batches" in options else 1)
+    assert hasattr(model.net[0].weight, "full_tensor") == (style == "fully_shard")
+
+
+@pytest.mark.parametrize(
+    "optimizer, style, options",
+    [
+        ("sgd", "fully_shard", {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3}),
+        ("sgd", "replicate", {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
+    ],
+)
+def test_a_run_equals_its_ddp_run(ranks, optimizer, style, options):
+    ranks(2).run(contained, _equals_ddp, optimizer, style, options, deadline=60)
+
+
+def _stop_in_third_epoch(trainer, model, *_):
+    if trainer.current_epoch == 2:
+        raise InterruptedError
+
+
+def _resumes(folder):
+    def fit(style, name, start=None, *callbacks):
+        saver = ModelCheckpoint(folder / name, monitor="val", save_top_k=3, save_last=True)
+        fitted = trainer(strategy(style), max_epochs=3, callbacks=[saver, *callbacks])
+        fitted.fit(Classifier("adamw").double(), loader(16), loader(8), ckpt_path=start)
+        rows = [row for row in fitted.logger.rows if row["at"] >= 4]
+        return snapshot([fitted.lightning_module, fitted.optimizers, fitted.global_step, rows])
+
+    unbroken, last = fit(None, "ddp"), folder / "ours" / "last.ckpt"
+    stopper = LambdaCallback(on_train_batch_end=_stop_in_third_epoch)
+    with pytest.raises(InterruptedError):
+        fit("fully_shard", "ours", folder / "ddp" / "epoch=0-step=2.ckpt", stopper)
+    loaded = map(Classifier.load_from_checkpoint, [last, folder / "ddp" / "epoch=1-step=4.ckpt"])
+    assert_same(*snapshot(list(loaded)))
+    assert_same(fit("replicate", "ours", last), unbroken)
+
+
+def test_a_stopped_run_resumes_and_so_does_one_of_ddp(ranks, tmp_path):
+    ranks(2).run(contained, _resumes, tmp_path, deadline=60)
+
+
+def _manual():
+    runs, ours = [], strategy("replicate")
+    for each in (ours, strategy()):
+        fitted = trainer(each)
+        fitted.fit(Gan(), loader(16))
+        runs.append(result(fitted))
+    assert_same(*runs)
+    assert len(ours.programs) <= 3
+
+
+def test_manual_optimization_equals_its_ddp_run(ranks):
+    ranks(2).run(contained, _manual, deadline=60)
+
+
+def _fit_without_norm(mode, rows):
+    batches = loader(16, rows)
+    if mode is None:  # in the order that Lightning gives to ranks
+        sampler = DistributedSampler(batches.dataset, 1, 0)
+        batches = DataLoader(batches.dataset, rows, sampler=sampler)
+    fitted = trainer(strategy(mode()) if mode else "auto", max_epochs=1)
+    fitted.fit(Classifier(norm=False), batches, loader(8, rows))
+    return result(fitted)
+
+
+@pytest.mark.parametrize("mode, rows", [(spmd.PipelineParallel, 4), (spmd.DTensorExpandMode, 2)])
+def test_other_modes_equal_one_device(ranks, mode, rows):
+    ours, _ = ranks(2).run(contained, _fit_without_norm, mode, rows, deadline=60)
+    assert_same(ours, contained(_fit_without_norm, None, 4))
+
+
+def test_bad_input(tmp_path, monkeypatch):
+    with pytest.raises(TypeError, match="parallel_mode"):
+        SpmdStrategy(parallel_mode="fully_shard")
+    torch.save({"state_dict": argparse.Namespace()}, tmp_path / "code.ckpt")
+    with pytest.raises(pickle.UnpicklingError):
+        SpmdStrategy().load_checkpoint(tmp_path / "code.ckpt")
+    monkeypatch.delattr(DDPStrategy, "setup_distributed")
+    with pytest.raises(
+        spmd.SpmdError, match=r"setup_distributed, which lightning 2\.\d+\.\d+ lacks"
+    ):
+        SpmdStrategy()

@@ -46,6 +46,7 @@ class Classifier(lightning.LightningModule):
         middle = nn.BatchNorm1d(4) if norm else nn.Tanh()
         self.net = nn.Sequential(nn.Linear(6, 4, bias=False), middle, nn.Linear(4, 3))
         self.seen = torchmetrics.SumMetric(nan_strategy="disable")
+        self.all = torchmetrics.CatMetric(nan_strategy="disable")
         self.outputs, self.zeroed = [], 0
 
     def forward(self, x):
@@ -55,6 +56,7 @@ class Classifier(lightning.LightningModule):
         x, y = batch
         loss = nn.functional.cross_entropy(self(x), y)
         self.seen.update(y.sum())
+        self.all.update(y)
         self.log("loss", loss, on_epoch=True, sync_dist=True)
         self.log("labels", y.sum().double(), reduce_fx="sum", sync_dist=True)
         self.log("seen", self.seen, on_step=False, on_epoch=True)
@@ -71,6 +73,10 @@ class Classifier(lightning.LightningModule):
         self.outputs.append(outputs)
         if self.trainer.is_global_zero:
             self.log("weight", self.net[0].weight.norm(), rank_zero_only=True)
+
+    def on_train_epoch_end(self):
+        self.log("all", self.all.compute().exp().sum())
+        self.all.reset()
 
     def validation_step(self, batch, batch_idx):
         self.log("val", nn.functional.cross_entropy(self(batch[0]), batch[1]), sync_dist=True)

@@ -37,7 +37,7 @@ def accelerating(**options):
             GradientState._reset_state()
 
 
-def loop(decorate, optimizer, epochs, folder=None, precision="no", gathers=False):
+def loop(decorate, optimizer, epochs, folder=None, precision="no"):
     """Each epoch has five batches on a rank, so it ends with a short group."""
     dtype = torch.float64 if precision == "no" else torch.float32
     with accelerating(gradient_accumulation_steps=2, mixed_precision=precision) as accelerator:
@@ -64,12 +64,8 @@ def loop(decorate, optimizer, epochs, folder=None, precision="no", gathers=False
                 opt.step()
                 scheduler.step()
                 opt.zero_grad()
-            if gathers:
-                out, loss = (
-                    accelerator.gather_for_metrics(out.detach()),
-                    accelerator.gather(loss.detach()),
-                )
-            return out, accelerator.reduce(loss.detach(), "mean"), norm
+            loss, out = loss.detach(), accelerator.gather_for_metrics(out.detach())
+            return out, accelerator.gather(loss), accelerator.reduce(loss, "mean"), norm
 
         objects, logs = {"model": model, "opt": opt, "scheduler": scheduler}, []
         if folder and folder.exists():

@@ -73,34 +73,44 @@ def test_a_stopped_run_resumes_and_so_does_one_of_ddp(ranks, tmp_path):
     ranks(2).run(contained, _resumes, tmp_path, deadline=60)
 
 
-def _manual():
-    runs, ours = [], strategy("replicate")
-    for each in (ours, strategy()):
-        fitted = trainer(each)
+def _manual(path):
+    def save_alone(trainer, *_):
+        if trainer.is_global_zero:
+            trainer.save_checkpoint(path)
+
+    runs, ours = [], strategy("fully_shard")
+    for each, hook in ((strategy(), None), (ours, save_alone)):
+        callbacks = [LambdaCallback(on_train_batch_end=hook)]
+        fitted = trainer(each, callbacks=callbacks, enable_checkpointing=False)
         fitted.fit(Gan(), loader(16))
         runs.append(result(fitted))
-    assert_same(*runs)
+    assert_same(*runs[::-1])
+    assert_same(snapshot(torch.load(path)["state_dict"]), runs[0][0])
     assert len(ours.programs) <= 3
+    with pytest.raises(spmd.RankError, match="rank 0 is reducing"):
+        ours.reduce(torch.ones(())) if fitted.is_global_zero else ours.barrier()
 
 
-def test_manual_optimization_equals_its_ddp_run(ranks):
-    ranks(2).run(contained, _manual, deadline=60)
+def test_manual_optimization_equals_its_ddp_run_and_rank_0_may_save_alone(ranks, tmp_path):
+    ranks(2).run(contained, _manual, tmp_path / "alone", deadline=60)
 
 
-def _fit_without_norm(mode, rows):
+def _fit_without_norm(mode, rows, path):
     batches = loader(16, rows)
     if mode is None:  # in the order that Lightning gives to ranks
         sampler = DistributedSampler(batches.dataset, 1, 0)
         batches = DataLoader(batches.dataset, rows, sampler=sampler)
     fitted = trainer(strategy(mode()) if mode else "auto", max_epochs=1)
     fitted.fit(Classifier(norm=False), batches, loader(8, rows))
-    return result(fitted)
+    fitted.save_checkpoint(path)
+    saved = torch.load(path)
+    return snapshot([saved["state_dict"], saved["optimizer_states"], fitted.logger.rows])
 
 
 @pytest.mark.parametrize("mode, rows", [(spmd.PipelineParallel, 4), (spmd.DTensorExpandMode, 2)])
-def test_other_modes_equal_one_device(ranks, mode, rows):
-    ours, _ = ranks(2).run(contained, _fit_without_norm, mode, rows, deadline=60)
-    assert_same(ours, contained(_fit_without_norm, None, 4))
+def test_other_modes_equal_one_device(ranks, mode, rows, tmp_path):
+    ours, _ = ranks(2).run(contained, _fit_without_norm, mode, rows, tmp_path / "ours", deadline=60)
+    assert_same(ours, contained(_fit_without_norm, None, 4, tmp_path / "plain"))
 
 
 def test_bad_input(tmp_path, monkeypatch):

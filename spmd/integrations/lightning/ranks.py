@@ -3,14 +3,50 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule
 
 import spmd
 from spmd.integrations.lightning.hooks import replaced
+
+
+class Meeting(enum.Enum):
+    HOOKS = "between batches"
+    BUFFERS = "at the start of an evaluation"
+    BARRIER = "in a barrier"
+    BROADCAST = "in a broadcast"
+    DECISION = "deciding whether to go on"
+    REDUCTION = "reducing or gathering a value"
+    SAVE = "saving a checkpoint"
+
+
+def meet(meeting: Meeting, device: torch.device, timeout: float) -> None:
+    """Waits for all ranks inside spmd, where this one sends its shards to any that ask.
+
+    Ranks that save a checkpoint without the others go on, and those wait for them again.
+    """
+    kinds = list(Meeting)
+    own = torch.full((1,), kinds.index(meeting), device=device)
+    found = [torch.empty_like(own) for _ in range(dist.get_world_size())]
+    while True:
+        spmd.full_state_dict(torch.nn.Module(), timeout=timeout)
+        dist.all_gather(found, own)
+        meetings = [kinds[index] for index in torch.cat(found).tolist()]
+        if meeting is Meeting.SAVE or Meeting.SAVE not in meetings:
+            break
+    if meeting is not Meeting.SAVE and len(set(meetings)) > 1:
+        places = (
+            f"rank {meetings.index(each)} is {each.value}" for each in dict.fromkeys(meetings)
+        )
+        raise spmd.RankError(
+            f"The ranks are out of step: {', and '.join(places)}.\n  Where only some ranks call "
+            "`self.log`, pass `rank_zero_only=True` in place of `sync_dist=True`."
+        )
 
 
 class Groups(NamedTuple):
@@ -56,7 +92,7 @@ class AfterHooks(Callback):
         def hook(*args: Any) -> None:
             stack.close()
             getattr(model, name)(*args)
-            model.trainer.strategy.meet()
+            model.trainer.strategy.meet(Meeting.HOOKS)
 
         stack.enter_context(replaced(model, name, hook))
 

@@ -23,6 +23,7 @@ from torchmetrics import Metric
 import spmd
 from spmd.integrations.lightning import logs, ranks, step
 from spmd.integrations.lightning.hooks import call_as_forward, replaced
+from spmd.integrations.lightning.ranks import Meeting
 from spmd.integrations.versions import require_attributes
 
 _NEEDS = [
@@ -114,7 +115,7 @@ class SpmdStrategy(DDPStrategy):
 
     def _take_first_ranks(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._has_trained = False
-        self.meet()
+        self.meet(Meeting.BUFFERS)
         ignored = getattr(self._module, "_ddp_params_and_buffers_to_ignore", ())
         for name, tensor in tensors:
             if name not in ignored and not _is_sharded(tensor):
@@ -214,29 +215,27 @@ class SpmdStrategy(DDPStrategy):
 
     # Collectives
 
-    def meet(self) -> None:
-        """Waits for all ranks inside spmd, where this one can send its shards to any that ask."""
-        if self.world_size > 1 and not torch.compiler.is_compiling():
-            spmd.full_state_dict(nn.Module(), timeout=self._patience)
+    def meet(self, meeting: Meeting) -> None:
+        if self.world_size > 1 and dist.is_initialized() and not torch.compiler.is_compiling():
+            ranks.meet(meeting, self.root_device, self._patience)
 
     def on_validation_end(self) -> None:
-        self.meet()
+        self.meet(Meeting.HOOKS)
 
     on_train_end = on_test_end = on_predict_end = on_validation_end
 
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self.meet()
-        super().barrier(*args, **kwargs)
+    def barrier(self, name: str | None = None) -> None:
+        self.meet(Meeting.SAVE if name == "Trainer.save_checkpoint" else Meeting.BARRIER)
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
-        self.meet()
+        self.meet(Meeting.BROADCAST)
         return super().broadcast(obj, src)
 
     def _group(self, group: Any) -> Any:
         """By default each batch counts once, however many ranks have it."""
         if group is not None and group is not dist.group.WORLD:
             return group
-        self.meet()
+        self.meet(Meeting.REDUCTION)
         groups = self._groups or ranks.Groups()
         return groups.step if torch.compiler.is_compiling() else groups.data
 
@@ -261,7 +260,7 @@ class SpmdStrategy(DDPStrategy):
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         if self.world_size == 1:
             return bool(decision)
-        self.meet()
+        self.meet(Meeting.DECISION)
         count = torch.tensor(int(decision), device=self.root_device)
         dist.all_reduce(count)
         return bool(count == self.world_size if all else count)
@@ -269,16 +268,15 @@ class SpmdStrategy(DDPStrategy):
     # Checkpoints
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        state = self._module.state_dict()  # the other ranks keep these, for hooks that edit keys
-        if self._is_sharded:
-            state.update(
-                spmd.full_state_dict(self._module, rank0_only=True, timeout=self._patience)
-            )
+        state, first = self._module.state_dict(), dict[int, Tensor]()
+        for key, parameter in self._module.named_parameters(remove_duplicate=False):
+            if key in state and _is_sharded(parameter):  # so that a tied one is gathered once
+                state[key] = first.setdefault(id(parameter), state[key])
         return state
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
-        if self.is_global_zero:  # the others serve it from the barrier that follows
-            super().save_checkpoint(_whole(checkpoint), filepath, storage_options)
+        if self.is_global_zero:  # the others send their shards from where they next wait for it
+            super().save_checkpoint(_whole(checkpoint, {}), filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         return super().load_checkpoint(checkpoint_path, weights_only is not False)
@@ -288,11 +286,15 @@ def _is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "full_tensor")
 
 
-def _whole(value: Any) -> Any:
+def _whole(value: Any, gathered: dict[int, Tensor]) -> Any:
     """With whole CPU tensors in place of sharded ones. It may share parts with `value`."""
     if _is_sharded(value):
-        return value.full_tensor().cpu()
+        if id(value) not in gathered:
+            gathered[id(value)] = value.full_tensor().cpu()
+        return gathered[id(value)]
     if isinstance(value, dict):
         value = copy.copy(value)
-        value.update({key: _whole(item) for key, item in value.items()})
-    return type(value)(map(_whole, value)) if type(value) in (list, tuple) else value
+        value.update({key: _whole(item, gathered) for key, item in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(_whole(item, gathered) for item in value)
+    return value

@@ -75,7 +75,7 @@ class Classifier(lightning.LightningModule):
             self.log("weight", self.net[0].weight.norm(), rank_zero_only=True)
 
     def on_train_epoch_end(self):
-        self.log("all", self.all.compute().exp().sum())
+        self.log("all", self.all.compute().double().exp().sum())
         self.all.reset()
 
     def validation_step(self, batch, batch_idx):

@@ -13,13 +13,15 @@ from lightning.pytorch import LightningModule
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     getattr(owner, name)  # so that a trace guards the real value, and not this one
     own = object.__getattribute__(owner, "__dict__")  # `vars` would have it guard all of them
-    before = {name: own[name]} if name in own else {}
+    was_own, before = name in own, own.get(name)
     own[name] = value
     try:
         yield
     finally:
-        del own[name]
-        own.update(before)
+        if was_own:
+            own[name] = before
+        else:
+            del own[name]
 
 
 def call_as_forward(model: LightningModule, method: Callable[..., Any], *args: Any) -> Any:

@@ -130,7 +130,14 @@ class SpmdStrategy(DDPStrategy):
     def teardown(self) -> None:
         self._done_hooks.close()
         self._until_teardown.close()
-        super().teardown()
+        states = (state for each in self.optimizers for state in each.state.values())
+        values = (value for state in states if isinstance(state, dict) for value in state.values())
+        if self._module is None or not (self._is_sharded or any(map(_is_sharded, values))):
+            super().teardown()
+            return
+        # Lightning would also move the state to the CPU, but shards stay where their mesh is.
+        for part in ("cluster_environment", "precision_plugin", "accelerator", "checkpoint_io"):
+            getattr(self, part).teardown()
 
     # Training
 
@@ -275,8 +282,15 @@ class SpmdStrategy(DDPStrategy):
         return state
 
     def save_checkpoint(self, checkpoint: Any, filepath: Any, storage_options: Any = None) -> None:
-        if self.is_global_zero:  # the others send their shards from where they next wait for it
-            super().save_checkpoint(_whole(checkpoint, {}), filepath, storage_options)
+        gathered: dict[int, Tensor | None] = {}
+
+        def gather(tensor: Any) -> Tensor | None:
+            if id(tensor) not in gathered:
+                whole = tensor.full_tensor()
+                gathered[id(tensor)] = whole.cpu() if self.is_global_zero else None
+            return gathered[id(tensor)]
+
+        super().save_checkpoint(_map_sharded(gather, checkpoint), filepath, storage_options)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> Any:
         return super().load_checkpoint(checkpoint_path, weights_only is not False)
@@ -286,15 +300,11 @@ def _is_sharded(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "full_tensor")
 
 
-def _whole(value: Any, gathered: dict[int, Tensor]) -> Any:
-    """With whole CPU tensors in place of sharded ones. It may share parts with `value`."""
-    if _is_sharded(value):
-        if id(value) not in gathered:
-            gathered[id(value)] = value.full_tensor().cpu()
-        return gathered[id(value)]
+def _map_sharded(fn: Callable[[Tensor], Any], value: Any) -> Any:
+    """Leaves `value` as it is, since an optimizer's `state_dict` has the optimizer's own dicts."""
     if isinstance(value, dict):
         value = copy.copy(value)
-        value.update({key: _whole(item, gathered) for key, item in value.items()})
+        value.update({key: _map_sharded(fn, item) for key, item in value.items()})
     if type(value) in (list, tuple):
-        return type(value)(_whole(item, gathered) for item in value)
-    return value
+        return type(value)(_map_sharded(fn, item) for item in value)
+    return fn(value) if _is_sharded(value) else value

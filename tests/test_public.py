@@ -9,9 +9,11 @@ import re
 from pathlib import Path
 
 import spmd
+import spmd.integrations.lightning
 import spmd.integrations.transformers
 
-MODULES = [spmd, spmd.fx, spmd.passes, spmd.pipelining, spmd.integrations.transformers]
+MODULES = [spmd, spmd.fx, spmd.passes, spmd.pipelining]
+MODULES += [spmd.integrations.transformers, spmd.integrations.lightning]
 MADE_BY_SPMD = {spmd.Report, spmd.passes.Context, spmd.pipelining.Pipe}  # no public constructor
 API_PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -25,6 +27,8 @@ def signature(fn):
 
 def members(cls):
     """What spmd's own classes in its hierarchy define."""
+    if cls.__module__.startswith("spmd.integrations"):  # its methods are for the library to call
+        return []
     ours = [base for base in cls.__mro__ if base.__module__.partition(".")[0] == "spmd"]
     return sorted({name for base in ours for name in vars(base) if not name.startswith("_")})
 

@@ -105,6 +105,29 @@ def test_a_prepared_loop_equals_its_ddp_run(ranks, optimizer, style, tmp_path):
     ranks(2).run(_equals_ddp, optimizer, style, tmp_path / "saved", deadline=60)
 
 
+def test_a_wrapper_with_state_of_its_own_and_no_hook_tables():
+    class Lookahead(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner, self.param_groups, self.state = inner, inner.param_groups, {}
+            self.defaults = inner.defaults
+
+        @torch.no_grad()
+        def step(self):
+            self.inner.step()
+            for p in self.param_groups[0]["params"]:
+                p.copy_(self.state.setdefault(p, {"slow": p.clone()})["slow"].lerp_(p, 0.5))
+
+        def zero_grad(self):
+            self.inner.zero_grad()
+
+    runs = []
+    for step in (EAGER(train), train):
+        model, inner = with_sgd()
+        opt = Lookahead(inner)
+        runs.append([[step(model, opt, *regression(call, 0)) for call in range(3)], model])
+    assert_same(*snapshot(runs))
+
+
 def _mixed_precision():
     sharded = spmd.compile(parallel_mode=spmd.DataParallel("fully_shard"), backend="eager")
     ours, theirs = (loop(d, "sgd", 1, precision="bf16") for d in (sharded, lambda step: step))
@@ -120,7 +143,8 @@ def _ddp_options():
     runs = []
     for step in (train, EAGER(train)):
         plain = nn.Sequential(mlp(), nn.BatchNorm1d(3, affine=False)).double()
-        model, opt = with_sgd(DistributedDataParallel(plain, broadcast_buffers=False))
+        model, opt = with_sgd(DistributedDataParallel(plain))
+        model.broadcast_buffers = False
         losses = [step(model, opt, *regression(call, rank)) for call in range(2)]
         train(model, opt, *regression(2, rank))  # DDP itself still works
         runs.append(snapshot([losses, model]))

@@ -100,7 +100,7 @@ class AfterHooks(Callback):
 class AfterBatches(Callback):
     """Has a rank that runs out of batches send its shards to those that have more."""
 
-    def on_validation_epoch_end(self, trainer: Any, model: LightningModule) -> None:
+    def on_validation_epoch_end(self, trainer: Any, pl_module: LightningModule) -> None:
         trainer.strategy.serve_other_ranks()
 
     on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end

@@ -25,6 +25,11 @@ def accelerating(**options):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState, GradientState
 
+    def reset():  # other tests share the process
+        AcceleratorState._reset_state(reset_partial_state=True)
+        GradientState._reset_state()
+
+    reset()
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
     names = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     with pytest.MonkeyPatch.context() as patch:
@@ -33,8 +38,7 @@ def accelerating(**options):
         try:
             yield Accelerator(cpu=True, **options)
         finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
+            reset()
 
 
 def loop(decorate, optimizer, epochs, folder=None, precision="no"):

@@ -107,16 +107,17 @@ class Kernel:
         return (*lengths, *layout, self.mask), self.scale, dict(self.options), *used
 
     def _forward(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-        out, lse, peak = OP(*tensors[:3], self.score, *self._arguments(tensors, numbers))
+        given: Any = *tensors[:3], self.score, *self._arguments(tensors, numbers)
+        out, lse, peak = OP(*given)
         return [out, lse, peak if self.options["OUTPUT_MAX"] else torch.empty_like(lse)]
 
     def _backward(self, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
-        given = *tensors[:3], *tensors[-4:], self.score, self.joint
+        given: Any = *tensors[:3], *tensors[-4:], self.score, self.joint
         arguments = self._arguments(tensors, numbers)
         for index in self._trained if not has_fake_mode() else ():
             arguments[3][index].requires_grad_()  # before torch 2.14, the unfused op goes by that
-        *grads, others = flex_attention_backward(*given, *arguments)
-        return [*grads, *(others[i].contiguous() for i in self._trained)]
+        found: Any = flex_attention_backward(*given, *arguments)
+        return [*found[:3], *(found[3][i].contiguous() for i in self._trained)]
 
     @functools.cached_property
     def _trained(self) -> list[int]:

@@ -18,6 +18,8 @@ aten = torch.ops.aten
 assert_on_device = aten._assert_async.msg
 CAST = aten._to_copy.default
 UNSAFE_VIEW = aten._unsafe_view.default
+# torch's decomposition also counts the labels that follow a row's -1.
+WRONGLY_DECOMPOSED = {aten.multilabel_margin_loss_forward.default}
 # These return views, though their schemas do not say so.
 _SILENT_VIEWS = {UNSAFE_VIEW, aten.unsafe_split.Tensor, aten.unsafe_split_with_sizes.default}
 
@@ -35,7 +37,7 @@ def overloads(op: Any) -> list[OpOverload]:
 
 
 def torch_decomposition(op: OpOverload) -> Callable[..., Any] | None:
-    return decomposition_table.get(op)
+    return None if op in WRONGLY_DECOMPOSED else decomposition_table.get(op)
 
 
 def is_aten(target: Any) -> bool:

@@ -10,7 +10,14 @@ import sympy
 import torch
 from torch import fx
 
-from spmd._torch.ops import aliased_arguments, given_arguments, is_aten, is_kernel, mutates
+from spmd._torch.ops import (
+    WRONGLY_DECOMPOSED,
+    aliased_arguments,
+    given_arguments,
+    is_aten,
+    is_kernel,
+    mutates,
+)
 from spmd._torch.shapes import largest
 from spmd._torch.tracing import is_seeded
 from spmd.ir import is_write
@@ -124,7 +131,11 @@ class NodeTable:
             indexes = isinstance(whole.meta.get("val"), tuple | list) and len(sources) == 1
             inherits = indexes and self.kind[whole] in (NodeKind.VIEW, NodeKind.COMPUTE)
             return self.kind[whole] if inherits else NodeKind.EAGER
-        if not is_kernel(target) or target.overloadpacket in _STRIDED:
+        if (
+            not is_kernel(target)
+            or target.overloadpacket in _STRIDED
+            or target in WRONGLY_DECOMPOSED
+        ):
             return NodeKind.EAGER
         if not all(self._can_read(source) for source in sources):
             return NodeKind.EAGER

@@ -14,7 +14,8 @@ from torch import Tensor, fx
 from spmd._torch import autograd, tracing
 from spmd._torch.ops import assert_on_device
 from spmd.capture.origins import TORCH, calling_frame, describe_line
-from spmd.capture.python.scalars import Scalar
+from spmd.capture.python.patches import wrapped
+from spmd.capture.python.scalars import Scalar, pinned
 
 _VALIDATORS = {
     os.path.join(TORCH, "distributions", f) for f in ("distribution.py", "constraints.py")
@@ -50,6 +51,18 @@ def check_all(_: Any, error: type[Exception], cond: Tensor, message: Any = None)
 def check_number(original: Any, error: type[Exception], cond: Any, message: Any) -> None:
     """In place of the function behind `torch._check`, which takes no stand-in for a bool."""
     original(error, bool(cond) if type(cond) is Scalar else cond, message)
+
+
+def gaussian_nll_loss(input: Tensor, target: Tensor, var: Any, **options: Any) -> Tensor:
+    """In place of torch's, which tests its variances where no function mode sees it."""
+
+    def has_any(original: Any, is_negative: Tensor) -> bool:
+        check(~is_negative.any(), "ValueError", "var has negative entry/entries", False)
+        return False
+
+    with wrapped(torch, "any", has_any):
+        given = {name: pinned(value) for name, value in options.items()}
+        return torch.nn.functional.gaussian_nll_loss(input, target, pinned(var), **given)
 
 
 def is_validation(holds: Tensor, caller: FrameType) -> bool:

@@ -24,7 +24,7 @@ from spmd.capture.aten.fake_cache import with_sizes_it_takes
 from spmd.capture.aten.gradients import Gradients
 from spmd.capture.aten.packed import PackedSequences, asks_for_rows
 from spmd.capture.aten.recorder import Recorder
-from spmd.capture.checks import is_validation
+from spmd.capture.checks import gaussian_nll_loss, is_validation
 from spmd.capture.origins import READS_A_VALUE, USE_WHERE, Origins, calling_frame
 from spmd.capture.python.draws import Draws
 from spmd.capture.python.frames import unwatched
@@ -75,6 +75,7 @@ class Functions(TorchFunctionMode):
             **dict.fromkeys(
                 (torch.ctc_loss, F.ctc_loss), functools.partial(self._instead, ctc_loss)
             ),
+            F.gaussian_nll_loss: gaussian_nll_loss,
             Tensor.item: self._item,
             Tensor.tolist: self._tolist,
             Tensor.__bool__: self._bool,

@@ -91,7 +91,7 @@ class PackedSequences:
             )
         lengths, longest = lengths.clone(), lengths.max()
         check(_is_sorted(lengths) & (longest <= steps), "RuntimeError", _UNSORTED, False)
-        used = steps
+        used: Any = steps
         if longest < steps:  # a branch, so that a batch padded to its longest keeps a known length
             with tracing.no_function_modes():
                 used = longest.item()

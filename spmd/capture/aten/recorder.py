@@ -49,6 +49,7 @@ _METADATA = {
 }
 _IDENTITIES = {aten.detach.default, aten.detach_.default, aten.alias.default}
 _RESHAPES = {aten.view.default, aten._reshape_alias.default}
+_RESIZES = {aten.resize_.default, aten.resize_as_.default}
 _SPLITS = {aten.split, aten.split_with_sizes, aten.unsafe_split, aten.unsafe_split_with_sizes}
 _BATCH_NORMS = {aten.native_batch_norm.default, aten._native_batch_norm_legit.default}
 # Where each takes its labels. Their fake kernels and Inductor's fail on uint8 ones.
@@ -236,6 +237,8 @@ class Recorder(tracing.DispatchMode):
             return self._batch_norm(*args, **kwargs)
         if op is aten.native_dropout.default:
             return self._dropout(*args, **kwargs)
+        if op in _RESIZES and self._resized(args[0], getattr(args[1], "shape", args[1]), **kwargs):
+            return args[0]
         if _makes_views(op):
             return self._view(op, args, kwargs)
         if functionalize.written_arguments(op):
@@ -316,6 +319,8 @@ class Recorder(tracing.DispatchMode):
             values = self._compute(pure, args, options, like, traced=False)
             values, result = values if isinstance(values, list) else [values], targets
         for target, value in zip(targets, values, strict=True):
+            if any(target is each for each in kwargs.values()):  # as `out=`
+                self._resized(target, val_of(value).shape)
             self._check_fit(op, target, value)
             if self._stops_gradient(target) and not target.is_leaf:
                 self._origins.refuse(
@@ -344,6 +349,19 @@ class Recorder(tracing.DispatchMode):
         for index, result in zip(new, results, strict=True):
             leaves[index] = result
         return rebuild(leaves)
+
+    def _resized(self, tensor: torch.Tensor, shape: Any, memory_format: Any = None) -> bool:
+        """Gives a tensor that the step made with no elements a shape. Returns whether it has it."""
+        if same_sizes(tensor.shape, shape):
+            return memory_format is None
+        view = self.view(tensor)
+        is_input = getattr(view.storage.value, "op", None) == "placeholder"
+        if is_input or view.parent is not None or not same_sizes([tensor.numel()], [0]):
+            return False
+        aten.resize_.default(tensor, shape, memory_format=memory_format)
+        kind = {"dtype": tensor.dtype, "device": tensor.device}
+        self.define(tensor, self.builder.emit(aten.empty.memory_format, list(shape), **kind))
+        return True
 
     def _check_fit(self, op: Any, target: torch.Tensor, value: Value) -> None:
         """Raises what the in-place op would have, and its pure form does not."""

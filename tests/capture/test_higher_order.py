@@ -48,7 +48,8 @@ class Sides(nn.Module):
             return (self.left(h) * derived).square().add(pred - 1.0).sqrt(), h.argmax(1)
 
         def right(h):
-            return self.right(h.detach()) / h.shape[0] + Reversed.apply(derived), h.argmin(1)
+            out = self.right(h.detach()) / h.shape[0] + Reversed.apply(derived)
+            return torch.where(out > -1, out, 0.25), h.argmin(1)
 
         out, best = like_cond(pred > 0.5, left, right, (h,), [*self.parameters()])
         return out + best[:, None]
@@ -77,6 +78,14 @@ def _cond_in_each_mode():
 
 def test_cond_in_each_mode(ranks):
     ranks(2).run(_cond_in_each_mode)
+
+
+def test_a_checkpoint_saves_the_same_operands_when_parameters_are_cast():
+    ours, theirs = oracle.with_sgd(Sides()), oracle.with_sgd(Sides().float())
+    x, y = (each.float() for each in both_sides(1, 0))
+    spmd.compile(backend="eager", param_dtype=torch.float32)(oracle.train)(*ours, x, y)
+    oracle.train(*theirs, x, y)
+    oracle.assert_same(oracle.snapshot(ours[0].float()), oracle.snapshot(theirs[0]), 1e-5)
 
 
 def test_cond_equals_torchs_own():

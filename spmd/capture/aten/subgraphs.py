@@ -142,8 +142,11 @@ class Subgraphs(TorchFunctionMode):
         )
 
         def is_outer(node: fx.Node) -> bool:
-            is_input = node.op == "placeholder" or (node in numbers and bool(node.all_input_nodes))
-            return is_input or node <= self._last or node in stops or node in inputs
+            if node in stops or node in inputs:
+                return True
+            if node in numbers:  # which are made once, wherever they are first needed
+                return bool(node.all_input_nodes)
+            return node.op == "placeholder" or node <= self._last
 
         return sorted(ancestors(*roots, stop=is_outer))
 
@@ -152,8 +155,10 @@ class Subgraphs(TorchFunctionMode):
         inner = self._inner(roots, inputs)
         if any(is_random(each.target, each.args, each.kwargs) for each in inner):
             self.refuse("draws random numbers")
-        used = {*roots, *(arg for each in inner for arg in each.all_input_nodes)}
-        return sorted(used - {*inner, *inputs}, key=lambda node: (not is_tensor(node), node))
+        # In the order of their use, which is the same when a checkpoint records the call again.
+        used = dict.fromkeys([*(arg for each in inner for arg in each.all_input_nodes), *roots])
+        own = {*inner, *inputs}
+        return sorted((node for node in used if node not in own), key=lambda n: not is_tensor(n))
 
     def graph(
         self, inputs: Sequence[fx.Node], results: Any, checks: Sequence[fx.Node] = ()

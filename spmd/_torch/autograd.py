@@ -49,10 +49,14 @@ def running_node_name() -> str:
     return torch._C._current_autograd_node().name()
 
 
-def is_accumulating() -> bool:
-    """Whether autograd is storing a leaf's gradient, and so running that tensor's hooks."""
+def accumulating_node() -> Any:
+    """The node that is storing a leaf's gradient, and so running that tensor's hooks, if any is."""
     node = torch._C._current_autograd_node()
-    return node is not None and node.name().endswith("AccumulateGrad")
+    return node if node is not None and node.name().endswith("AccumulateGrad") else None
+
+
+def is_accumulating() -> bool:
+    return accumulating_node() is not None
 
 
 def has_own_backward(tensor: torch.Tensor) -> bool:

@@ -22,7 +22,7 @@ from torch import Tensor, fx
 from spmd._torch import tracing
 from spmd._torch.autograd import plainly
 from spmd._torch.shapes import depends_on_data, symbols_of
-from spmd.capture.aten.arithmetic import Arithmetic, has_tensor_form
+from spmd.capture.aten.arithmetic import Arithmetic, Fault, has_tensor_form
 from spmd.capture.aten.builder import CPU, ancestors, is_random
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.inputs import Inputs
@@ -49,6 +49,7 @@ aten = torch.ops.aten
 
 _MAX_GUESSES = 32  # from other turns of a loop, which a guess alone would never leave
 _MAX_TESTS = 64  # of one list's elements. After that the whole list is one value.
+_FIRST_FAULT = 1 - 2**62  # no test or count has such a value
 _LOCAL = (Role.BATCH, Role.ARGUMENT, Role.TENSOR)
 _COUNTING = (aten.sum.default, aten.sum.dim_IntList, aten.nonzero.default)
 _LBFGS = inspect.getfile(torch.optim.LBFGS)
@@ -175,9 +176,20 @@ class Branches:
         else:
             is_tested = is_truth and any(self._tests[each] <= _MAX_TESTS for each in unknown)
         if is_tested and has_tensor_form(expr):
-            return type(expr.value)(self._read(self._arithmetic.measured(expr), is_truth)[0])
+            return type(expr.value)(self._tested(expr, is_truth))
         value = expr.fn(*map(self._tape.pin, expr.args))
         return bool(value) if is_truth else value
+
+    def _tested(self, expr: Expr, is_truth: bool) -> int:
+        """Raises where Python's maths would have. The one check tells of that too."""
+        faults: list[Fault] = []
+        tensor = self._arithmetic.measured(expr, faults)
+        for index, (condition, _) in reversed(list(enumerate(faults))):
+            tensor = tensor.long().masked_fill(condition, _FIRST_FAULT + index)
+        (value,) = self._read(tensor, is_truth)
+        if value - _FIRST_FAULT in range(len(faults)):
+            raise faults[value - _FIRST_FAULT][1]
+        return value
 
     def _retrace_as_numbers(self, tensors: list[Tensor]) -> None:
         """If the tensors come from 0-d inputs alone, those are better traced as Python numbers."""

@@ -19,6 +19,7 @@ import sympy
 import torch
 
 from spmd._torch import tracing
+from spmd._torch.autograd import accumulating_node
 from spmd.errors import TraceError
 from spmd.ir import Event, Origin, Phase
 
@@ -60,6 +61,7 @@ class Origins:
         self.timeline: list[Event] = []
         self.recomputes = False  # the backward pass runs forward ops, as checkpointing does
         self.backward_depth = 0
+        self.updating: Any = None  # the autograd node whose hooks are updating parameters
         self.has_gradients = False  # a backward pass has ended
         self.escapes: list[Callable[[str | None], None]] = []  # of the marked calls under way
         self.stopped: BaseException | None = None  # raised again if the step swallows it
@@ -83,7 +85,8 @@ class Origins:
     @property
     def phase(self) -> Phase:
         if self.backward_depth:
-            return "backward"
+            is_update = self.updating is not None and self.updating is accumulating_node()
+            return "update" if is_update else "backward"
         return "forward" if self.modules or torch.is_grad_enabled() else "update"
 
     def current(self) -> Origin:

@@ -46,7 +46,7 @@ from spmd.capture.python.print_replay import LOG_METHODS, PrintRecorder
 from spmd.capture.python.queries import EnvironmentHooks
 from spmd.capture.python.reads import Anything, Where
 from spmd.capture.python.retrace_hints import RetraceHints
-from spmd.capture.python.scalars import Expr, Scalar, Tape
+from spmd.capture.python.scalars import Expr, Scalar, Tape, is_truth
 from spmd.capture.results import Results
 from spmd.capture.triton import TritonLaunches
 from spmd.capture.unused import PaddedGradients, Rounds
@@ -114,6 +114,7 @@ class _Trace:
         self._prints = PrintRecorder(origins, options.hints)
         self._tape = Tape(lambda: origins.current().source, self._on_value_read, self._text)
         self._tape.size_lists = options.hints.size_lists
+        self._tape.pins_truths = options.hints.pins_truths
         self._builder = Builder(self._tape)
         self._rng = RngTracker(origins)
         self._recorder = Recorder(self._builder, origins, self._rng, self._stray)
@@ -256,7 +257,8 @@ class _Trace:
         names, opened = self._tracker.namespaces, self._environment_hooks.opened
         shadows: Any = {"print": self._prints.print, "id": self._id, "globals": names.globals}
         frames = FrameWatcher(
-            self._origins, self._environment, opened, shadows, names.enter, names.importing
+            *(self._origins, self._environment, opened, shadows),
+            *(names.enter, names.importing, self._pin_truths),
         )
         contexts = [
             torch.compiler.set_stance("force_eager"),
@@ -338,8 +340,18 @@ class _Trace:
         # The function mode is off inside `backward`, but hooks and recomputation need it.
         gradients = self._gradients
         noted = gradients.accumulating() if kwargs["accumulate_grad"] else contextlib.nullcontext()
+        gradients.hooks_update, before = self._options.hints.hooks_update, gradients.owners()
         with noted, gradients.backward(), self._functions, self._casts, checks.nan_checks():
-            return run(roots, *args, **kwargs)
+            result = run(roots, *args, **kwargs)
+        if not gradients.hooks_update and before.items() - gradients.owners().items():
+            self._options.hints.hooks_update = True
+            self._origins.stop(Retrace())
+        return result
+
+    def _pin_truths(self) -> None:
+        self._options.hints.pins_truths = self._tape.pins_truths = True
+        if any(map(is_truth, self._tape.scalars.values())):
+            self._origins.stop(Retrace())
 
     def _on_value_read(self, expr: Expr) -> Any:
         return self._branches.value(expr)

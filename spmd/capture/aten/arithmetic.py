@@ -68,6 +68,9 @@ for _name in ("sqrt", "exp", "log", "log2", "log10", "cos", "sin", "tanh", "isna
     _ON_TENSORS[getattr(math, _name)] = getattr(torch, _name)
 for _name in ("isnan", "isinf", "isfinite"):
     _ON_TENSORS[getattr(np, _name)] = getattr(torch, _name)
+_DIVISIONS = operator.truediv, operator.floordiv, operator.mod
+_PARTIAL = math.sqrt, math.log, math.log2, math.log10, math.cos, math.sin
+Fault = tuple[Tensor, Exception]  # when Python's maths raises, and what
 _WIDEST = {bool: torch.bool, np.bool_: torch.bool, int: torch.int64, complex: torch.complex128}
 
 
@@ -100,7 +103,8 @@ class Arithmetic:
         with self._recorder.editing():
             return self._recorder.scalar_tensor(number, dtype=dtype, device=device)
 
-    def measured(self, expr: Expr) -> Tensor:
+    def measured(self, expr: Expr, faults: list[Fault] | None = None) -> Tensor:
+        """Adds to `faults`, in order, the cases in which Python would raise on the way."""
         if expr.fn is operator.getitem:
             (source,), index = expr.args[0].args, expr.args[1]
             element = source.reshape(-1)[index] if source.dim() else source
@@ -108,14 +112,31 @@ class Arithmetic:
         if not has_tensor_form(expr):
             return self.tensor(self._pin(expr), None, torch.device("cpu"))
         fn: Any = _ON_TENSORS.get(expr.fn, expr.fn)
-        found = {a: self.measured(a) for a in expr.args if type(a) is Expr and a.measured}
+        found = {a: self.measured(a, faults) for a in expr.args if type(a) is Expr and a.measured}
         device = next(iter(found.values())).device
         args = [found[a] if a in found else self.tensor(a, None, device) for a in expr.args]
         if any(arg.is_floating_point() for arg in args):
             args = [arg.double() for arg in args]
         elif isinstance(expr.value, int) and not isinstance(expr.value, bool):
             args = [arg.long() for arg in args]
-        return fn(*args)
+        if faults is None or isinstance(expr.value, np.generic):  # NumPy only warns
+            return fn(*args)
+        if expr.fn in _DIVISIONS and (type(expr.args[1]) is Expr or expr.args[1] == 0):
+            faults.append((args[1] == 0, ZeroDivisionError("division by zero")))
+            args[1] = args[1].masked_fill(faults[-1][0], 1)
+        result = fn(*args)
+        if expr.fn in (int, math.floor, math.ceil) and args[0].is_floating_point():
+            faults.append((args[0].isnan(), ValueError("cannot convert float NaN to integer")))
+            faults.append(
+                (args[0].isinf(), OverflowError("cannot convert float infinity to integer"))
+            )
+        elif expr.fn in (math.exp, math.pow, operator.pow) and result.is_floating_point():
+            is_finite = functools.reduce(operator.and_, (arg.isfinite() for arg in args))
+            faults.append((is_finite & ~result.isfinite(), OverflowError("math range error")))
+        elif expr.fn in _PARTIAL:
+            is_outside = (result.isnan() & ~args[0].isnan()) | (result == -math.inf)
+            faults.append((is_outside, ValueError("math domain error")))
+        return result
 
     def call(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The torch function's result, or NotImplemented if it needs its numbers as constants."""

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from spmd import ir
 from spmd._torch import tracing
+from spmd._torch.autograd import accumulating_node
 from spmd.capture.aten.builder import ancestors
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.origins import Origins, calling_frame
@@ -20,7 +21,9 @@ from spmd.capture.origins import Origins, calling_frame
 class Gradients:
     def __init__(self, recorder: Recorder, origins: Origins) -> None:
         self.markers: dict[fx.Node, Tensor] = {}  # each with the tensor that owns the gradient
+        self.hooks_update = False  # the backward pass writes to parameters
         self._recorder = recorder
+        self._read_by_hook: set[int] = set()
         self._origins = origins
         self._owners: dict[int, Tensor] = {}
         self._unreduced: set[int] = set()
@@ -48,6 +51,11 @@ class Gradients:
         views = {key: self._recorder.view(g) for key, g in grads.items() if g is not None}
         return {key: (view, view.storage.version) for key, view in views.items()}
 
+    def owners(self) -> dict[int, Any]:
+        """For each tensor that may get a gradient, what changes when it is written."""
+        storages = {key: self._recorder.view(each).storage for key, each in self._owners.items()}
+        return {key: (id(storage), storage.version) for key, storage in storages.items()}
+
     @contextlib.contextmanager
     def backward(self) -> Iterator[None]:
         before = self._states()
@@ -56,7 +64,7 @@ class Gradients:
             yield
         finally:
             self._origins.backward_depth -= 1
-            self._origins.has_gradients = True
+            self._origins.has_gradients, self._origins.updating = True, None
         for key, state in self._states().items():
             if before.get(key) != state:
                 self._unreduced.add(key)
@@ -67,14 +75,28 @@ class Gradients:
         grad = owner.grad
         if id(owner) not in self._discarded:
             self._discarded[id(owner)] = _is_clearing()
-        if grad is not None and self.is_unreduced(owner) and not self._origins.backward_depth:
-            self._unreduced.remove(id(owner))
+        if grad is not None and self._must_reduce(owner):
+            self._unreduced.discard(id(owner))
             with self._recorder.editing() as builder:
                 marker = builder.emit(ir.read_grad, self._recorder.value(grad))
                 marker.meta["origin"] = ir.Origin("update", "", builder.origin.source)
                 self.markers[marker] = owner
                 self._recorder.write(grad, marker)
         return grad
+
+    def _must_reduce(self, owner: Tensor) -> bool:
+        """As under DDP, a hook sees the rank's own gradient, unless hooks make the update."""
+        origins = self._origins
+        if not origins.backward_depth:
+            return self.is_unreduced(owner)
+        node = accumulating_node() if self.hooks_update and id(owner) in self._owners else None
+        if node is not origins.updating:
+            origins.updating, self._read_by_hook = node, set()
+        if node is None or id(owner) in self._read_by_hook:
+            return False
+        self._read_by_hook.add(id(owner))
+        self._trained.add(id(owner))
+        return True
 
     def set(self, owner: Tensor, grad: Tensor | None) -> None:
         if grad is not None and grad is not owner.grad and id(owner) in self._owners:

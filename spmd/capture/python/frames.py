@@ -10,6 +10,7 @@ import _random
 import contextlib
 import datetime
 import dis
+import functools
 import gc
 import inspect
 import io
@@ -30,6 +31,7 @@ from spmd.capture.python.environment import Environment
 from spmd.capture.python.mutations import store_entry
 from spmd.capture.python.proxies import LAZY_BUILTINS, lazy_math
 from spmd.capture.python.reads import MISSING
+from spmd.capture.python.scalars import is_truth
 
 DRAW_OUTSIDE = f"Draw outside the step and pass the result in, or {MARK}"
 OUTSIDE = "Do that outside the step, which can return the values or take them as arguments."
@@ -118,6 +120,16 @@ def global_names(code: CodeType) -> tuple[set[str], set[str]]:
     return used, used - passed
 
 
+@functools.lru_cache(maxsize=4096)
+def _tests_identity(code: CodeType) -> bool:
+    """Whether it has an `is True` or an `is False`."""
+    if not any(type(each) is bool for each in code.co_consts):
+        return False
+    found = list(dis.get_instructions(code))
+    operands = (found[max(i - 2, 0) : i] for i, each in enumerate(found) if each.opname == "IS_OP")
+    return any(type(each.argval) is bool for pair in operands for each in pair)
+
+
 def _is_called(instructions: list[dis.Instruction], load: int) -> bool:
     if sys.version_info >= (3, 11):
         return bool((instructions[load].arg or 0) & 1)
@@ -142,7 +154,10 @@ class FrameWatcher:
         builtins: dict[str, Callable[..., Any]],
         on_first_call: Callable[[FrameType, set[str]], None],
         importing: Callable[[], contextlib.AbstractContextManager[None]],
+        pin_truths: Callable[[], None],
     ) -> None:
+        self._pin_truths = pin_truths
+        self._may_be_given: set[int] = set()  # the ids of libraries' code with an `is True`
         self._origins = origins
         self._on_first_call, self._importing = on_first_call, importing
         self._environment = environment
@@ -214,13 +229,21 @@ class FrameWatcher:
         elif (id(code), id(names)) not in self._entered:
             self._entered.add((id(code), id(names)))
             self._on_first_call(frame, used)
+            if self._origins.is_followed(code.co_filename) and _tests_identity(code):
+                self._may_be_given.add(id(code))
+                if self._origins.is_users(code.co_filename) or {"item", "tolist"} & {
+                    *code.co_names
+                }:
+                    self._pin_truths()
+        if id(code) in self._may_be_given and any(map(is_truth, frame.f_locals.values())):
+            self._pin_truths()
         undo: dict[str, Any] = {}
         for name in used:
             now = wanted = names.get(name, MISSING)
             if now is math:
                 wanted = lazy_math()
             elif name in self._shadows and (now is MISSING or now is self._shadows[name]):
-                is_type = name in ("float", "int", "range") and name not in only_called
+                is_type = name in ("float", "int", "range", "type") and name not in only_called
                 wanted = MISSING if is_type else self._shadows[name]
             if wanted is not now:
                 undo[name] = now

@@ -22,6 +22,7 @@ _USES = (
     " add radd sub rsub mul rmul truediv rtruediv mod neg index int float str repr format array"
     " fspath reduce_ex"
 )
+_NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float}
 
 
 class OpaqueProxy:
@@ -190,6 +191,18 @@ def _is_looped_over() -> bool:
     return next(later).opname == "GET_ITER"
 
 
+def _type(value: Any, /, *rest: Any, **options: Any) -> Any:
+    """A stand-in has the type of what it stands for."""
+    if rest:
+        home = {"__module__": sys._getframe(1).f_globals.get("__name__")}
+        return type(value, rest[0], home | rest[1], **options)
+    if type(value) is Scalar:
+        value.expr.typed = not value.expr.measured
+    if type(value) in (Scalar, OpaqueProxy, AppendProxy):
+        return value.__class__
+    return _NUMBERS.get(type(value), type(value))
+
+
 def _sqrt(value: Any) -> Any:
     is_size = type(value) in (torch.SymInt, torch.SymFloat)
     return torch.sym_sqrt(value) if is_size else lazily(math.sqrt, value)  # type: ignore[attr-defined]
@@ -235,6 +248,7 @@ LAZY_BUILTINS = {
     "max": _lazy(builtins.max),
     "min": _lazy(builtins.min),
     "range": _range,
+    "type": _type,
 }
 
 

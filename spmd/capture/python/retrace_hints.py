@@ -23,6 +23,8 @@ class RetraceHints:
     sized: set[Hashable] = field(default_factory=set)
     size_lists: set[Hashable] = field(default_factory=set)  # calls such as `zeros(n, 3)`
     skips_in_python: bool = False  # in this capture a `GradScaler`'s skip must be a branch
+    hooks_update: bool = False  # the backward pass writes to parameters, as a hook's optimizer does
+    pins_truths: bool = False  # the step has an `is True`, which no stand-in would pass
     first_steps: int = 0  # traces that created state
     _last: dict[str, Any] = field(default_factory=dict)
 

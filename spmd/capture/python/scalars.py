@@ -67,6 +67,7 @@ class Tape:
         self.symbols: dict[sympy.Symbol, Expr] = {}
         self.keys: set[float] = set()  # the numbers that are keys in the step's dicts
         self.size_lists: set[Hashable] = set()  # as in `RetraceHints`
+        self.pins_truths = False  # whether a bool from a tensor is a branch at once
         self.text = text
         self._where = where
         self._on_value_read = on_value_read
@@ -125,6 +126,8 @@ class Tape:
         if type(expr) is not Expr:
             return expr
         if not expr.measured and (type(expr.value) is bool or not is_number(expr.value)):
+            return self.pin(expr)
+        if self.pins_truths and type(expr.value) is bool:
             return self.pin(expr)
         scalar = Scalar(self, expr)
         self.scalars[id(scalar)] = scalar
@@ -193,6 +196,10 @@ class Replay:
                 what = OTHER_DRAW if checked.is_drawn else _OTHER_CONSTANT
                 return what + checked.pinned
         return None
+
+
+def is_truth(value: Any) -> bool:
+    return type(value) is Scalar and type(value.expr.value) is bool
 
 
 def unwrap(value: Any) -> Any:

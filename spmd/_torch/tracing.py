@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import linecache
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -57,7 +58,6 @@ VALUE_DEPENDENT_ERRORS = (
     fake_tensor.DynamicOutputShapeException,
 )
 FAKE_TENSOR_LOGGERS = (fake_tensor.__name__, "torch.fx.experimental")
-UnsupportedOperator = fake_tensor.UnsupportedOperatorException
 
 # `Module.__getattr__` looks in these without an attribute read that could be seen.
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
@@ -93,6 +93,15 @@ def flattened(tree: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
     """Its leaves, and a function that makes such a tree of others."""
     leaves, spec = tree_flatten(tree)
     return leaves, spec.unflatten
+
+
+def op_without_fake(error: BaseException) -> str | None:
+    """The name of the op, if the error is that it has no kernel for fake tensors."""
+    if isinstance(error, fake_tensor.UnsupportedOperatorException):
+        return str(error.func)
+    pattern = r"There was no fake impl registered for <CustomOpDef\((.*?)\)"
+    found = re.match(pattern, str(error)) if type(error) is RuntimeError else None
+    return found[1] if found else None
 
 
 def new_fake_mode() -> FakeTensorMode:

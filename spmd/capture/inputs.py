@@ -116,7 +116,6 @@ class Inputs:
 
     def add(self, real: Tensor, read: TensorRead, where: Where) -> Tensor:
         """Returns the fake for a tensor that the step reaches for the first time."""
-        self._check(real, where)
         if self.is_batch(real):
             where = replace(where, role=Role.BATCH)
         elif isinstance(real, nn.Parameter):
@@ -188,7 +187,7 @@ class Inputs:
         elif where.role is Role.PARAMETER:
             given.where = replace(given.where, role=Role.PARAMETER)
 
-    def _check(self, real: Tensor, where: Where) -> None:
+    def check(self, real: Tensor, where: Where) -> None:
         if real.layout != torch.strided or real.is_nested or real.is_quantized:
             self.origins.refuse(f"is given {where.path}, which is not dense", "Use a dense tensor.")
         if nn.parameter.is_lazy(real):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import linecache
@@ -10,7 +11,7 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -74,6 +75,7 @@ class Origins:
         self._home = tuple(p for p in home if p and not (p + os.sep).startswith((OURS, TORCH)))
         self.is_users = functools.cache(self._is_users)
         self._caller = id(_innermost(self.is_users))  # the user's frame that calls the step
+        self._first_line = self.first_line(step)
 
     def _is_users(self, filename: str) -> bool:
         return filename.startswith(self._home) or not filename.startswith(_LIBRARIES)
@@ -122,38 +124,48 @@ class Origins:
             self._sources[place] = frame.f_code, describe_line(frame.f_code, frame.f_lineno)
         return self._sources[place][1]
 
-    def _line(self, frames: Iterable[tuple[FrameType, int]]) -> str:
-        """The innermost of the frames that is the user's."""
-        for frame, line in frames:
-            if self.is_users(frame.f_code.co_filename):
-                return describe_line(frame.f_code, line)
-        return ""
+    def error(
+        self, what: str, fix: str, cause: BaseException | None = None, where: str = ""
+    ) -> TraceError:
+        """An error that reads "<step> <what>", with the user's line and the fix.
 
-    def error(self, what: str, fix: str, cause: BaseException | None = None) -> TraceError:
-        """An error that reads "<step> <what>", with the user's line and the fix."""
+        `where` is the line to blame if the step is not running. The default is its first.
+        """
         if cause is None:
             frames = list(traceback.walk_stack(sys._getframe()))
         else:
             frames = list(traceback.walk_tb(cause.__traceback__))[::-1]
-        lines = [self._line(frames)]
+        lines = []
         for frame, line in frames:
             filename = frame.f_code.co_filename
             if self.is_users(filename):
+                is_caller = id(frame) == self._caller and (where or self._first_line)
+                lines.insert(0, is_caller or describe_line(frame.f_code, line))
                 break
             if filename.startswith(TORCH):
                 fix = _FIXES_BY_FILE.get(os.path.basename(filename), fix)
-            if len(lines) == 1 and not filename.startswith((OURS, TORCH, "<")):
+            if not lines and not filename.startswith((OURS, TORCH, "<", contextlib.__file__)):
                 lines.append(describe_line(frame.f_code, line))
-        return TraceError("\n  ".join([f"{self.step_name} {what}.", *filter(None, lines), fix]))
+        return TraceError("\n  ".join([f"{self.step_name} {what}.", *lines, fix]))
+
+    def first_line(self, fn: Any) -> str:
+        """Where a function of the user's begins, or nothing."""
+        code = getattr(fn, "__code__", None)
+        is_users = isinstance(code, CodeType) and self.is_users(code.co_filename)
+        if not (code and is_users):
+            return ""
+        line = code.co_firstlineno
+        lines = range(line, line + 20) if _text(code, line).startswith("@") else ()
+        return describe_line(code, next((n for n in lines if _text(code, n)[:4] == "def "), line))
 
     def escape(self, refused: str | None = None) -> None:
         """In marked code that can run as it is, starts a trace in which it does."""
         if self.escapes:
             self.escapes[-1](refused)
 
-    def refuse(self, what: str, fix: str) -> NoReturn:
+    def refuse(self, what: str, fix: str, where: str = "") -> NoReturn:
         self.escape(what)
-        self.stop(self.error(what, fix))
+        self.stop(self.error(what, fix, where=where))
 
     def stop(self, reason: BaseException) -> NoReturn:
         """Raises `reason`, and keeps it in case the step catches it."""
@@ -177,5 +189,8 @@ def calling_frame(*skipped: str) -> FrameType:
 
 
 def describe_line(code: CodeType, line: int) -> str:
-    text = linecache.getline(code.co_filename, line).strip()
-    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}:  {text}"
+    return f"{os.path.basename(code.co_filename)}:{line} in {code.co_name}:  {_text(code, line)}"
+
+
+def _text(code: CodeType, line: int) -> str:
+    return linecache.getline(code.co_filename, line).strip()

@@ -110,6 +110,9 @@ class Results:
             self._origins.refuse(
                 f"uses {given.where.path}, whose autograd history lies outside the step",
                 "Compute it inside the step, or detach it.",
+                min(given.node.users).meta["origin"].source
+                if given.node and given.node.users
+                else "",
             )
         is_loose = given.where.role is Role.TENSOR and given.node and not given.read.has_fields
         given.read.is_ignored = bool(is_loose) and not is_touched
@@ -122,6 +125,7 @@ class Results:
                 self._origins.refuse(
                     f"leaves a new hook on {given.where.path}",
                     "Register it once outside the step, or remove it before the step returns.",
+                    self._origins.first_line([None, *(getattr(fake, name) or {}).values()][-1]),
                 )
         for name, value in vars(fake).items():
             if name in vars(real):

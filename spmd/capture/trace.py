@@ -210,8 +210,8 @@ class _Trace:
             what = "needs in Python a size or value that depends on a tensor's values"
             fix = f"Use a mask and torch.where, or {MARK}"
             return self._origins.error(what, fix, error)
-        if isinstance(error, tracing.UnsupportedOperator):
-            what = f"calls {error.func}, which cannot run without data"
+        if op := tracing.op_without_fake(error):
+            what = f"calls {op}, which cannot run without data"
             fix = f"Give it a shape function with torch.library.register_fake, or {MARK}"
             return self._origins.error(what, fix, error)
         return self._origins.stopped or error

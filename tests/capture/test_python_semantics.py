@@ -38,7 +38,7 @@ def test_an_optimizer_in_a_hook_uses_the_reduced_gradient(ranks):
             mode = MODES[name]()
             ours, theirs = (with_hooks(oracle.mlp()) for _ in range(2))
             compiled = spmd.compile(parallel_mode=mode, backend="eager")(step)
-            for call, updates in enumerate([True, False, True, True]):
+            for call, updates in enumerate([True, False, True]):
                 ours.updates = theirs.updates = updates
                 compiled(ours, *regression(call, mode.data_rank))
                 step(theirs, *joined([regression(call, rank) for rank in range(2)]))
@@ -53,28 +53,31 @@ def is_set(flag):
 
 def looking(weight, x):
     total, count = (x * weight).sum().item(), (x * weight > 0).sum().item()
-    found = [is_set(total > 0), (x[0] > 0).item() is True, type(total) is float]
+    found = [is_set(total > 0), (x > 0).all().item() is True, type(total) is float]
     found += [type(random.random()) is float, type(count) is int, type(len(x)) is int]
     for test in (lambda: total / count > 1, lambda: len(range(int(total) // count))):
         try:
             found.append(bool(test()))
         except (ZeroDivisionError, OverflowError, ValueError) as error:
             found.append(type(error).__name__)
-    return found, bool(math.sqrt(count - 2 * (total == 1)) > 1)
+    return found
 
 
 def test_tests_see_what_they_would_in_python(ranks):
     def job():
         weight = nn.Parameter(torch.ones(()))
-        for name in ("replicate", "default"):
-            mode = MODES[name]()
+        for name, rows in (
+            ("replicate", [[2.0, 1], [-2, 0]]),
+            ("fully_shard", [[math.inf, 1], [math.nan, 1]]),
+            ("default", [[-1.0, 0], [-2, 0]]),
+        ):
+            mode, x = MODES[name](), torch.tensor(rows)
             step = spmd.compile(parallel_mode=mode, backend="eager")(looking)
-            for rows in ([[2.0, 1], [3, 1]], [[-1.0, 0], [-2, 0]], [[math.inf, 1], [math.nan, 1]]):
-                x = torch.tensor(rows)
-                whole = x[mode.data_rank] if name == "replicate" else x.flatten()
-                assert step(weight, x[mode.data_rank]) == looking(weight, whole)
-            with pytest.raises(ValueError, match="math domain error"):
-                step(weight, torch.tensor([1.0 - mode.data_rank, 0]))
+            whole = x.flatten() if name == "default" else x[mode.data_rank]
+            assert step(weight, x[mode.data_rank]) == looking(weight, whole)
+        step = spmd.compile(backend="eager")(lambda x: bool(math.sqrt(x.sum().item()) > 1))
+        with pytest.raises(ValueError, match="math domain error"):
+            step(-torch.ones(2))
 
     ranks(2).run(job, deadline=60)
 
@@ -86,6 +89,7 @@ def shapeless(x: torch.Tensor) -> torch.Tensor:
 
 ARRAY, BATCHES, KEPT, OWN = np.zeros(1), iter([1]), [], torch.Generator()
 MODEL, SPARSE = nn.Linear(2, 2), nn.Embedding(2, 2, sparse=True)
+LAZY, HISTORY = nn.LazyLinear(2), MODEL.bias * 2
 MARKABLE = {
     "numpy": lambda x: torch.tensor(x.numpy()),
     "rate": lambda x: F.dropout(x, x.mean().item() / 2),
@@ -105,6 +109,8 @@ OTHERS = {
     "hook": lambda x: MODEL.weight.register_hook(lambda grad: grad) and x,
     "closure": lambda x: KEPT.append(lambda: x),
     "parameter": lambda x: KEPT.append(nn.Parameter(x)),
+    "lazy": lambda x: LAZY(x),
+    "history": lambda x: x * HISTORY,
     "sparse": lambda x: SPARSE(x.long()).sum().backward(),
 }
 

@@ -63,6 +63,10 @@ _HYPERPARAMETER_CODE = (TORCH + "optim", os.path.join(TORCH, "nn", "utils", "cli
 _OF_OBJECTS = "all_gather_object gather_object broadcast_object_list scatter_object_list"
 _REFUSED = {
     inspect.unwrap(torch.save).__code__: ("saves a file", OUTSIDE),
+    **dict.fromkeys(
+        (inspect.unwrap(each.manual_seed).__code__ for each in (torch, torch.cuda)),
+        ("seeds the random number generator", "Set the seed before calling the step."),
+    ),
     **{
         inspect.unwrap(getattr(torch.distributed, name)).__code__: (
             f"calls {name}, which passes Python objects between ranks",

@@ -308,6 +308,7 @@ class ObjectTracker(Tracker):
         return self.register(Read(where.path, value), proxy)
 
     def _tensor(self, real: Tensor, where: Where) -> Found:
+        self.inputs.check(real, where)
         read = reads.TensorRead(where.path, real, where.volatile, self.inputs.is_batch(real))
         fake = self.inputs.add(real, read, where)
         self.register(read, fake)

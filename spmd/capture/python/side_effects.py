@@ -120,9 +120,11 @@ class TemplateScanner(pickle.Pickler):
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             self._refuse(f"an object that cannot be made again on each call ({error})")
 
-    def _refuse(self, kind: str) -> None:
+    def _refuse(self, kind: str, where: str = "") -> None:
         self._origins.refuse(
-            f"leaves in {self._what} {kind}", "Make it outside the step, or keep it in a local."
+            f"leaves in {self._what} {kind}",
+            "Make it outside the step, or keep it in a local.",
+            where,
         )
 
     def _is_self_contained(self, value: Any, depth: int = 0) -> bool:
@@ -157,7 +159,8 @@ class TemplateScanner(pickle.Pickler):
             is_local = not isinstance(value, types.FunctionType) or value.__closure__
             if is_local and not self._is_printed:
                 if not self._is_self_contained(value):
-                    self._refuse("a hook or other function made inside the step")
+                    where = self._origins.first_line(value)
+                    self._refuse("a hook or other function made inside the step", where)
                 self.stored_function = True
             effects.shared[key] = value
         elif isinstance(value, _SHARED):

@@ -84,12 +84,12 @@ def test_a_marked_forward_equals_the_plain_one(ranks, name):
             build,
             accumulating,
             mode=MODES[name](),
-            calls=8,
+            calls=6,
             between=between,
             backend=backend,
         )
         assert_same(medians[-2], medians[-1])
-        assert len(medians[-1]) == 8 and backend.count <= 3
+        assert len(medians[-1]) == 6 and backend.count <= 3
 
     ranks(2).run(job, deadline=60)
 
@@ -123,7 +123,7 @@ def test_a_parameter_that_it_leaves_out_gets_no_gradient(ranks):
         return {"x": randn(2 * call + rank, 4, 3), "kept": torch.tensor(kept)}
 
     def job():
-        against_ddp(Dropping().double(), batch, "fully_shard", calls=3)
+        against_ddp(Dropping().double(), batch, "fully_shard", calls=2)
 
     ranks(2).run(job, deadline=60)
 

@@ -203,6 +203,11 @@ def test_one_process_trains_twice_with_few_programs(tmp_path, caplog):
             rows=14,  # the last batch is short
             given={"data_collator": trainers.padded},
             per_device_train_batch_size=4,
+            save_strategy="steps",
+            eval_strategy="steps",
+            save_steps=2,
+            eval_steps=2,
+            num_train_epochs=2,
             activation_checkpointing=True,
             neftune_noise_alpha=5.0,
             label_smoothing_factor=0.1,
@@ -211,11 +216,13 @@ def test_one_process_trains_twice_with_few_programs(tmp_path, caplog):
 
     def use(trainer):
         trainer.train()
+        assert caplog.text.count("is traced again") <= 2, caplog.text  # three programs
+        caplog.clear()
         trainer.train()
 
     with caplog.at_level("INFO", "spmd"):
-        assert_same(run(build, use=use, backend="eager"), run(build, use=use))
-    assert 1 < 1 + caplog.text.count("is traced again") <= 4, caplog.text
+        assert_same(run(build, use=use), run(build, use=use, backend="eager"))
+    assert caplog.text.count("is traced again") == 1  # checkpointing adds a hook each time
 
 
 def test_generation_with_sharded_weights(ranks, tmp_path):

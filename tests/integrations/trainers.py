@@ -59,6 +59,7 @@ def llama(seed=0, layers=1, **options):
 class TinyConfig(transformers.PreTrainedConfig):
     model_type = "tiny"
     dropout: float = 0.0
+    vocab_size: int = 32
 
 
 class Block(transformers.GradientCheckpointingLayer):
@@ -86,7 +87,8 @@ class Tiny(transformers.PreTrainedModel):
 
     def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
         logits = self.lm_head(self.blocks(self.embed_tokens(input_ids)))
-        loss = None if labels is None else self.loss_function(logits, labels, 32, **kwargs)
+        size = self.config.vocab_size
+        loss = None if labels is None else self.loss_function(logits, labels, size, **kwargs)
         return transformers.modeling_outputs.CausalLMOutput(loss, logits)
 
 

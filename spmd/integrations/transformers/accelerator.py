@@ -46,7 +46,10 @@ class CompiledOptimizer(AcceleratedOptimizer):
     compiled_update: Callable[[], None] | None = None
 
     def step(self, closure: Any = None) -> None:
-        if self.compiled_update is None or closure is not None or torch.compiler.is_compiling():
+        is_traced = torch.compiler.is_compiling()
+        if is_traced and self.scaler is None:  # see `SpmdAccelerator.backward`
+            self.optimizer.step(closure)
+        elif is_traced or self.compiled_update is None or closure is not None:
             super().step(closure)
         else:
             self.compiled_update()
@@ -111,7 +114,8 @@ class SpmdAccelerator(Accelerator):
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         if not torch.compiler.is_compiling():
             refuse_backward()
-        super().backward(loss, **kwargs)
+        # Accelerate's own reads its gradient state, which changes with each epoch and evaluation.
+        (loss if self.scaler is None else self.scaler.scale(loss)).backward(**kwargs)
 
     def gather(self, tensor: Any) -> Any:
         size, _, group = self._processes

@@ -100,7 +100,11 @@ class Checkpoints(Trainer):
                         model.register_state_dict_post_hook(_leave_out_base_weights)
                     )
                 state_dict = spmd.full_state_dict(model, rank0_only=not self.args.save_on_each_node)
+        # Saving notes the model's class and dtype in its config, on which the programs depend.
+        settings = getattr(getattr(model, "config", None), "__dict__", {})
+        before = dict(settings)
         super()._save(output_dir, state_dict)
+        settings.update(before)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if not _load_weights(self.model, resume_from_checkpoint):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from spmd.ir.attention import Spec, attention, attention_backward, math_backward
 from spmd.ir.nodes import tensors_in
 from spmd.partition.context.tokens import causal_shard
 from tests import oracle
+from tests.capture import test_higher_order as higher_order
 from tests.passes.fuse import models
 
 LENGTH = 23  # which no other size is, and no number of ranks divides
@@ -184,15 +186,6 @@ def written_out(q, k, v):
     return (q @ k.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
 
-def banded(left, right):
-    def attend(q, k, v):
-        places = torch.arange(q.shape[2], device=q.device)
-        seen = (places >= places[:, None] - left) & (places <= places[:, None] + right)
-        return F.scaled_dot_product_attention(q, k, v, seen)
-
-    return attend
-
-
 def shifted(x):
     return (x[:, 1:] - x[:, :-1] * F.pad(x, (0, 0, 1, -2)))[:, x.shape[1] // 2 :]
 
@@ -226,6 +219,19 @@ def test_ops_along_the_sequence(ranks):
         graphs = check_net(net, gathers=["model.between"])
         assert not [name for name, _ in graphs.of_whole_length() if "mm" in name]
         check_net({"between": Recurrent}, (5, 5), gathers=["model.between"])
+
+    ranks(2).run(job)
+
+
+def test_flex_attention_runs_by_heads(ranks):
+    def job():
+        def build():
+            return oracle.with_sgd(higher_order.Flex().double(), momentum=0)
+
+        with mock.patch.object(higher_order.flex, "_validate_device"):  # for a CPU's gradients
+            graphs = check(oracle.train, build, higher_order.sequences, calls=2)
+        calls = graphs[-1].find_nodes(op="call_function", target=spmd.ir.calls.call)
+        assert [node.meta["val"][0].shape[1:3] for node in calls] == [(2, 5)] * 2
 
     ranks(2).run(job)
 

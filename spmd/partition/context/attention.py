@@ -14,6 +14,7 @@ from typing import Any
 from torch import fx
 
 from spmd.ir.attention import attention_backward, attention_nodes, query_position, spec_of
+from spmd.ir.calls import body_of
 from spmd.ir.extents import shape_of, total
 from spmd.ir.nodes import ancestors
 from spmd.partition.axis import Axis
@@ -60,14 +61,26 @@ def _can_shift(call: Call) -> bool:
     return (spec.left, spec.right) == (None, None) or is_at_least(*lengths, call["query"])  # type: ignore[call-arg, arg-type]
 
 
+def is_flex(node: fx.Node) -> bool:
+    """Whether it is a pass of `flex_attention`, whose first tensors are query, key and value."""
+    body = body_of(node)
+    return body is not None and body.name == "flex_attention"
+
+
+def by_heads(call: ShardedCall, query: int, axes: Sequence[Axis], count: int) -> Choice | None:
+    heads = local_shape(call.input_shapes[query], call.wanted[query], axes)[1]
+    if call.rule is None or heads % count:
+        return None
+    return call.rule.from_input(call, query, Shard(1, (heads // count,) * count, kind=ATTENTION))
+
+
 def attention_choices(
     call: ShardedCall, axes: Sequence[Axis], count: int, tokens: Shard | None, is_dense: bool
 ) -> Iterator[Choice | None]:
     """The better one first. `tokens` is how the queries are shared outside the op."""
     at, spec = query_position(call.node), spec_of(call.node)
-    heads = local_shape(call.input_shapes[at], call.wanted[at], axes)[1]
-    if call.rule and heads % count == 0 and not (is_dense and tokens):
-        yield call.rule.from_input(call, at, Shard(1, (heads // count,) * count, kind=ATTENTION))
+    if not (is_dense and tokens):
+        yield by_heads(call, at, axes, count)
     if tokens and _can_shift(call):
         window = None if spec.left is None else max(spec.left, 0) + 1
         shard = causal_shard(call["query"], window, count) if spec.is_causal else tokens

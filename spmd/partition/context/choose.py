@@ -14,7 +14,12 @@ from spmd.ir.attention import attention, attention_backward, query_position
 from spmd.ir.extents import Shape, shape_of
 from spmd.partition.axis import Axis
 from spmd.partition.call import Call, origin
-from spmd.partition.context.attention import attention_arguments, attention_choices
+from spmd.partition.context.attention import (
+    attention_arguments,
+    attention_choices,
+    by_heads,
+    is_flex,
+)
 from spmd.partition.context.search import Sequences
 from spmd.partition.context.spans import SPANNING, span_arguments, span_choice, starts_of
 from spmd.partition.context.tokens import as_traced, even_shard
@@ -65,6 +70,8 @@ class TokenChooser:
             tokens = self._outside(call, has, query_position(node))
             is_dense = node in self._found.dense
             yield from attention_choices(call, self._axes, self._count, tokens, is_dense)
+        elif is_flex(node):
+            yield by_heads(call, 0, self._axes, self._count)
         elif shared := [i for i, p in has.items() if is_shard(p, BATCH)]:
             if call.name == "slice_backward" and self._was_whole(call, has[shared[0]].dim):
                 yield call.replicated()
@@ -93,9 +100,9 @@ class TokenChooser:
         """The placement from which later ops should take that result, if not the op's own."""
         made, value = call.produced[output][self._axis], call.outputs[output]
         assert value is not None
-        if call.op in _ATTENDING:
-            if output >= (1 if call.op is attention else 3):
-                return None
+        if call.op in _ATTENDING or is_flex(call.node):
+            if output > 2 or any(len(shape) != 4 for shape in call.output_shapes[: output + 1]):
+                return None  # it is neither the result, nor the gradient of query, key or value
             return self._outside(call, has, query_position(call.node) + output) or REPLICATE
         is_backward = origin(call.node).phase == "backward"
         if isinstance(made, Shard):

@@ -22,7 +22,7 @@ from spmd.ir.extents import Extent, shape_of
 from spmd.ir.nodes import ancestors, calls_of
 from spmd.partition.axis import Axis, context_axis, tensor_axis
 from spmd.partition.call import Call
-from spmd.partition.context.attention import builds_dense_mask, repeat_shared_heads
+from spmd.partition.context.attention import builds_dense_mask, is_flex, repeat_shared_heads
 from spmd.partition.context.spans import starts_of
 from spmd.partition.context.tokens import even_shard
 from spmd.partition.decompose import decompose
@@ -56,8 +56,8 @@ def find_sequences(graph: fx.Graph, axes: Sequence[Axis], is_prefix: bool) -> Se
     if not seeds and has_model and not is_prefix:
         raise PartitionError(
             "ContextParallel found no attention in the step, so it cannot tell which dimension is "
-            "the sequence. It looked for scaled_dot_product_attention, nn.MultiheadAttention, and "
-            "a softmax of a batched product of two activations.\n"
+            "the sequence. It looked for scaled_dot_product_attention, nn.MultiheadAttention, "
+            "flex_attention, and a softmax of a batched product of two activations.\n"
             "  For a model without attention, use DataParallel or TensorParallel."
         )
     _Walk(weights, count, found).run(seeds)
@@ -105,7 +105,9 @@ def _attended(graph: fx.Graph, weights: Weights) -> Iterator[tuple[fx.Node, int]
     """Queries, keys and values, each with the dimension of its sequence."""
     for node in filter(is_forward, graph.nodes):
         name = getattr(node.target, "__name__", "")
-        if node.target is attention or name.startswith("_scaled_dot_product"):
+        if is_flex(node):
+            yield from ((each, 2) for each in weights.call(node).operands[:3])
+        elif node.target is attention or name.startswith("_scaled_dot_product"):
             yield from ((each, each.meta["val"].ndim - 2) for each in node.args[:3])  # type: ignore[union-attr, misc]
         elif name.startswith(("_softmax.", "_safe_softmax.")):
             for product in _scores_of(node):

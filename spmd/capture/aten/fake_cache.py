@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from spmd._torch import tracing
+from spmd.ir.routing import new_grouped
 from spmd.ir.sizes import Symbolic, expression
 
 _NO_SYMBOLS = re.compile("to contain only concrete integers|Expected IntList but got GenericList")
@@ -40,6 +41,13 @@ def with_sizes_it_takes(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             int(size)  # guards it, or for one that depends on data leads to another trace
     args, kwargs = rebuild([int(each) if type(each) is torch.SymInt else each for each in leaves])
     return fn(*args, **kwargs)
+
+
+def _fake_of(op: Any, args: Sequence[Any]) -> Any:
+    """torch's fake grouped product refuses two of the dtypes that the real one takes."""
+    if op is not torch.ops.aten._grouped_mm.default or len(args) != 3 or args[0].dim() != 2:
+        return op
+    return new_grouped if args[0].dtype is args[1].dtype in (torch.float32, torch.float16) else op
 
 
 def signature(value: Any) -> Any:
@@ -83,7 +91,7 @@ class FakeCache:
             return self.val(op(*args, **kwargs))
         key = op, signature(args), signature(tuple(kwargs.items())), torch.get_default_dtype()
         if (result := self._results.get(key)) is None:
-            result = self._results[key] = self.val(with_sizes_it_takes(op, args, kwargs))
+            result = self._results[key] = self.val(with_sizes_it_takes(_fake_of(op, args), args, kwargs))
         return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -82,12 +82,11 @@ class SortedRows:
         if len(found) != 1 or (factor := found.pop()) is None:
             raise NotRowWise(call.node)
         self._require_operands(call, inputs, factor)
-        made = {
-            value: dim
-            for value, i in results_of(call.node)
-            if (dim := self._dim(factor, outputs[i], call.output_shapes[i])) is not None
-        }
-        self.dims.update(made)
+        made = {value: i for value, i in results_of(call.node) if factor in outputs[i]}
+        for value, i in made.items():
+            if (dim := self._dim(factor, outputs[i], call.output_shapes[i])) is None:
+                raise NotRowWise(call.node)
+            self.dims[value] = dim
         return list(made)
 
     def _require_operands(self, call: Call, inputs: list[Factors], factor: object) -> None:

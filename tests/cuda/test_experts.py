@@ -33,8 +33,8 @@ def _steady(dtype):
 
 
 @pytest.mark.skipif(not IS_NULL, reason="It reads the null GPU's records.")
-@pytest.mark.parametrize("dtype", [torch.bfloat16, None])
-def test_each_layer_waits_for_the_device_once(gpus, dtype):
-    for syncs, sent in gpus(2).run(_steady, dtype):
+def test_each_layer_waits_for_the_device_once(gpus):
+    """In bfloat16 the grouped products have a kernel, and in float32 the host loops."""
+    for syncs, sent in (*gpus(2).run(_steady, torch.bfloat16), *gpus(2).run(_steady, None)):
         assert syncs == LAYERS
         assert sent.count(TOKENS * CHOICES // 2 * WIDTH) == LAYERS * 4 * 2

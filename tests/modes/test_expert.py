@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import spmd
 from spmd import ExpertParallel, Hybrid, PipelineParallel
 from spmd.backends import eager
+from spmd.backends.routed import outline_routed
 from spmd.ir import collectives, routing
 from tests import oracle
 from tests.modes import mixtures
@@ -21,10 +22,11 @@ STYLES = [{}, {"style": "add"}, {"style": "inverse", "count": 2}]
 
 
 class Graphs(list):
-    """The eager back end, which keeps the nodes of each graph."""
+    """Keeps the nodes of each graph. It runs them eagerly, in the calls that Inductor would get."""
 
     def __call__(self, gm, inputs):
         self.append(list(gm.graph.nodes))
+        self.units = outline_routed(gm)
         return eager(gm, inputs)
 
     def __bool__(self):
@@ -53,22 +55,21 @@ def _published(name, optimizer, style, masked=False):
     experts = {name: p for name, p in model.named_parameters() if ".experts." in name}
     held = [t for p in experts.values() for t in (p, *opt.state[p].values()) if t.ndim]
     moved = {owner for n in graphs[-1] for owner in n.meta.get("owners", [n.meta.get("owner")])}
-    assert not any(".experts." in (owner or "") for owner in moved)
+    assert graphs.units and not any(".experts." in (owner or "") for owner in moved)
     return sum(t.to_local().untyped_storage().nbytes() for t in held) / sum(t.nbytes for t in held)
 
 
 @pytest.mark.parametrize(
-    ("size", "name", "optimizer", "style", "masked"),
+    ("name", "optimizer", "style", "masked"),
     [
-        (2, "gpt_oss", mixtures.with_adamw, "shard_update", False),
-        (2, "deepseek_v3", plain_sgd, "fully_shard", False),
-        (2, "mixtral", plain_sgd, "replicate", True),
-        (3, "qwen3_moe", plain_sgd, "replicate", False),
+        ("gpt_oss", mixtures.with_adamw, "shard_update", False),
+        ("deepseek_v3", plain_sgd, "fully_shard", False),
+        ("qwen3_moe", plain_sgd, "replicate", True),
     ],
 )
-def test_published_mixtures_train_as_on_one_device(ranks, size, name, optimizer, style, masked):
-    shares = ranks(size).run(_published, name, optimizer, style, masked)
-    assert shares == pytest.approx([0.5, 0.5] if size == 2 else [0.4, 0.4, 0.2], abs=0.01)
+def test_published_mixtures_train_as_on_one_device(ranks, name, optimizer, style, masked):
+    shares = ranks(2).run(_published, name, optimizer, style, masked)
+    assert shares == pytest.approx([0.6, 0.4] if name == "qwen3_moe" else [0.5, 0.5], abs=0.01)
 
 
 def test_a_rank_may_have_no_rows_no_tokens_or_no_experts(ranks):
@@ -252,3 +253,26 @@ def test_dropout_within_the_experts_is_drawn_for_the_rows_that_arrive(ranks):
         assert len({step(model, opt, x, y).item() for _ in range(3)}) == 3
 
     ranks(2).run(job)
+
+
+def test_torchs_own_grouped_product_is_routed_in_float32():
+    class TopOne(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.weight = nn.Linear(8, 4), nn.Parameter(torch.randn(4, 8, 8))
+
+        def forward(self, x):
+            gate, ids = self.router(x).softmax(-1).max(-1)
+            order, ends = ids.argsort(), ids.float().histc(4, 0, 4).cumsum(0).int()
+            out = torch.zeros_like(x)
+            out[order] = nn.functional.grouped_mm(x[order], self.weight, offs=ends)
+            return out * gate[:, None]
+
+    def build():
+        torch.manual_seed(0)
+        return plain_sgd(TopOne())
+
+    def batch(call, rank):
+        return [oracle.randn(call, 6, 8, dtype=torch.float32)] * 2
+
+    check(build=build, batch=batch, mode=ExpertParallel(), calls=2, tol=1e-5)

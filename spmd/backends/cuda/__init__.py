@@ -19,7 +19,9 @@ from spmd.backends.target import DeviceGraph, MultiTensor, Target
 from spmd.state.offload_store import Store
 
 
-def _dense(matrix: Tensor) -> Tensor:
+def _dense(matrix: Tensor, by_columns: bool) -> Tensor:
+    if by_columns:
+        return _dense(matrix.mT, False).mT
     is_fit = matrix.is_contiguous() and not matrix.data_ptr() % 16
     return matrix if is_fit else matrix.clone(memory_format=torch.contiguous_format)
 
@@ -55,18 +57,14 @@ class CudaTarget(Target):
     ) -> Tensor:
         """Only Hopper and Blackwell have a kernel. On other GPUs, torch reads `ends` each time."""
         has_kernel = torch.cuda.get_device_capability(self.device)[0] in (9, 10)
-        if has_kernel and self.multiplies_groups(left.dtype) and left.numel() and right.numel():
-            if right.dim() == 3:
-                left, right = (
-                    _dense(left),
-                    _dense(right.mT).mT if right.stride(1) == 1 else _dense(right),
-                )
-            else:
-                left, right = _dense(left.mT).mT, _dense(right)
-            widths = left.shape[right.dim() == 3], *right.shape[1:]
-            if not any(width % 8 for width in widths):  # it wants rows that start at 16 bytes
-                return torch.nn.functional.grouped_mm(left, right, offs=ends)
-        return super().multiply_groups(left, right, ends, host_ends)
+        widths = left.shape[right.dim() == 3], *right.shape[1:]
+        is_aligned = not any(width % 8 for width in widths)  # its rows start at 16 bytes
+        fits = self.multiplies_groups(left.dtype) and is_aligned and left.numel() and right.numel()
+        if not fits or not (has_kernel or host_ends is None):
+            return super().multiply_groups(left, right, ends, host_ends)
+        left = _dense(left, by_columns=right.dim() == 2)
+        right = _dense(right, by_columns=right.dim() == 3 and right.stride(1) == 1)
+        return torch.nn.functional.grouped_mm(left, right, offs=ends)
 
     def offload_store(self, folder: Path | None) -> Store:
         return PinnedStore(self.device)

@@ -91,7 +91,9 @@ class FakeCache:
             return self.val(op(*args, **kwargs))
         key = op, signature(args), signature(tuple(kwargs.items())), torch.get_default_dtype()
         if (result := self._results.get(key)) is None:
-            result = self._results[key] = self.val(with_sizes_it_takes(_fake_of(op, args), args, kwargs))
+            result = self._results[key] = self.val(
+                with_sizes_it_takes(_fake_of(op, args), args, kwargs)
+            )
         return result
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

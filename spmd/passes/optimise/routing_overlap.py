@@ -7,11 +7,11 @@ import math
 import torch
 from torch import fx
 
-from spmd._torch.ops import is_view
+from spmd._torch.ops import is_view, returns_nothing
 from spmd.ir import collectives, routing
 from spmd.ir.blocks import Label, block, spans
 from spmd.ir.effects import Effects, is_collective
-from spmd.ir.nodes import ancestors, calls_of, finished
+from spmd.ir.nodes import ancestors, calls_of, finished, packet
 from spmd.passes.context import Context
 
 aten = torch.ops.aten
@@ -29,11 +29,14 @@ def overlap_routing(gm: fx.GraphModule, context: Context) -> None:
         starts = [node for node in span if node.target in _STARTS]
         movable = {node for node in span if _is_movable(node, effects)}
         products = [node for node in span if node.target in _PRODUCTS]
+        checks = [node for node in span if packet(node) and returns_nothing(node.target)]
         for index, start in enumerate(starts):
             if (wait := finished(start)) is None:
                 continue
-            # The nearest first, so that each takes the least along.
-            order = [n for n in products if n > wait] + [n for n in products if n < start][::-1]
+            # No op moves ahead of a check that may guard it.
+            end = next((node for node in checks if node > wait), span[-1])
+            order = [node for node in products if wait < node <= end]
+            order += [node for node in products[::-1] if node < start]  # the nearest first
             free = [node for node in order if _moved_with(node, start, wait, movable)]
             for node in free[: math.ceil(len(free) / (len(starts) - index))]:
                 for each in _moved_with(node, start, wait, movable):

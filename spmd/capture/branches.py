@@ -81,6 +81,7 @@ class Outcomes:
     is_raising: bool = False  # the call ends in an error, whose message shows tensors' values
     skips_in_python: bool = False  # some rank's `GradScaler` needs a branch, so all take one
     is_plan: bool = False  # traces at other batch sizes take what the first has computed
+    is_one_device: bool = False  # some ranks act as one, and take the first one's outcomes
     eager: set[Hashable] = field(default_factory=set)  # the marked functions that run as they are
     forms: dict[str, Any] = field(default_factory=dict)  # of their results, by number
     found: dict[str, Any] = field(default_factory=dict)  # those that other ranks have yet to get

@@ -135,7 +135,7 @@ class Origins:
             frames = list(traceback.walk_stack(sys._getframe()))
         else:
             frames = list(traceback.walk_tb(cause.__traceback__))[::-1]
-        lines = []
+        lines: list[str] = []
         for frame, line in frames:
             filename = frame.f_code.co_filename
             if self.is_users(filename):

@@ -86,6 +86,7 @@ class Branching:
         alike = [d for d in dims if strategies[d].batches != "own"]
         alike = alike or dims * (len(mode.joined_ranks) > 1)  # a user's mode says no more
         self._group = ranks_along(mesh, alike) if mesh else [0]  # the ranks that take one path
+        self.outcomes.is_one_device = bool(alike)
         self._may_differ = len(alike) < len(dims)
         self._aligns = self._may_differ and not alike
         self._gathers = any(strategies[d].style == "fully_shard" for d in dims)

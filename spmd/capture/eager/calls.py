@@ -94,6 +94,7 @@ class Forward(Body):
     slots: dict[str, int]  # the input that belongs at each path
     gradients: dict[int, int]  # for an input, the one that is its `.grad`
     device: torch.device
+    home: torch.device  # of the numbers that it gives: the host, unless they must travel
     has_grad: bool
     autocast: tuple[Any, ...]
     is_users: Callable[[str], bool]
@@ -121,7 +122,7 @@ class Forward(Body):
             each.value = None
 
     def zeros(self, tensors: Sequence[Tensor], sizes: Any, number: int = OUTDATED) -> list[Tensor]:
-        status = torch.full((), number, dtype=torch.int64, device=self.device)
+        status = torch.full((), number, dtype=torch.int64, device=self.home)
         return [status, *(forms.zeros(self.form, tensors, self.device) if self.form else ())]
 
     def run(self, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
@@ -148,7 +149,7 @@ class Forward(Body):
         for holder, value in zip(self.objects, encoder.objects, strict=True):
             holder.value = value
             returned.add(id(value))
-        status = torch.full((), self._number, dtype=torch.int64, device=self.device)  # type: ignore[arg-type]
+        status = torch.full((), self._number, dtype=torch.int64, device=self.home)  # type: ignore[arg-type]
         return [status, *map(_own, encoder.tensors)]
 
     def _copies(self, tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -204,7 +205,7 @@ class Forward(Body):
                 settings.enter_context(torch.autocast(kind, dtype))
                 settings.callback(torch.clear_autocast_cache)  # it would keep each run's copies
             result = fn(*args, **kwargs)
-        encoder, written = Encoder(given, reach.paths, self.device), []
+        encoder, written = Encoder(given, reach.paths, self.home), []
         for index, (new, (count, node, grad)) in enumerate(zip(given, before, strict=True)):
             if new.is_leaf and new.grad is not grad:
                 raise self._error("sets a .grad, or calls backward", "Do that outside it.")
@@ -295,7 +296,7 @@ class Backward(Body):
     def zeros(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> list[Tensor]:
         size = iter(sizes)
         return [
-            torch.ones(len(self._kinds), dtype=torch.uint8, device=self._forward.device),
+            torch.ones(len(self._kinds), dtype=torch.uint8, device=self._forward.home),
             *(
                 torch.zeros([next(size) for _ in range(ndim)], dtype=dtype, device=device)
                 for ndim, dtype, device in self._kinds
@@ -318,7 +319,7 @@ class Backward(Body):
         flags = [each is not None for each in found]
         pairs = zip(found, wanted, strict=True)
         return [
-            torch.tensor(flags, dtype=torch.uint8, device=forward.device),
+            torch.tensor(flags, dtype=torch.uint8, device=forward.home),
             *(leaf.new_zeros(leaf.shape) if each is None else _own(each) for each, leaf in pairs),
         ]
 
@@ -360,4 +361,4 @@ def _own(tensor: Tensor) -> Tensor:
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
     """Writes through `.data` or NumPy, and batch norm's, leave the version as it was."""
-    return a.equal(b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return a.equal(b) or not ((a != b) & ~(a.isnan() & b.isnan())).any()

@@ -108,7 +108,7 @@ class Escapes:
         if type(fn) is types.MethodType:  # a module's `__call__` is the trace's own for now
             call = _call_module if is_ours(fn) else fn.__func__, (fn.__self__, *args), kwargs
         code = getattr(call[0], "__code__", None)
-        key = (code.co_filename, code.co_firstlineno) if code else _name(call)
+        key: Any = (code.co_filename, code.co_firstlineno) if code else _name(call)
         key = key, [*(type(a) for a in call[1][:1] if isinstance(a, nn.Module)), None][0]
         if key in self._outcomes.eager:
             return self._node(call, key)
@@ -255,9 +255,11 @@ class Escapes:
             given = list(map(self._cast, given))
         template.outputs |= {id(size): len(given) + i for i, size in enumerate(sizes)}
         devices = (each.fake.device for each in self._inputs.given.values())
+        device = next((each for each in devices if each != CPU), CPU)
         forward = Forward(
             *(_name(call), line, template, inputs, numbers, slots, gradients),
-            device=next((each for each in devices if each != CPU), CPU),
+            device=device,
+            home=device if self._outcomes.is_one_device else CPU,
             has_grad=torch.is_grad_enabled(),
             autocast=tracing.autocast_state(),
             is_users=origins.is_users,

@@ -237,7 +237,7 @@ class Reach:
 
     def _instance(self, path: str) -> None:
         value = self.objects[path]
-        cls = type(value)
+        cls: Any = type(value)
         is_open = isinstance(value, nn.Module | types.SimpleNamespace) or not _is_system(cls)
         if not is_open or is_ours(value):
             return
@@ -299,7 +299,7 @@ class Reach:
             self._todo.append(path)
             return
         value, (name, *rest) = self.objects[path], names
-        cls = type(value)
+        cls: Any = type(value)
         if isinstance(value, types.ModuleType):
             if self._is_users(namespace(value).get("__file__") or sys.prefix):
                 self._follow(self._step(path, "field", "__dict__"), "global", name, rest, is_stored)
@@ -345,6 +345,6 @@ def _is_idle(name: str, value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _slots(cls: type) -> list[str]:
+def _slots(cls: Any) -> list[str]:
     members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
     return [k for each in members for k, v in each if type(v) is types.MemberDescriptorType]

@@ -54,7 +54,7 @@ class Model(nn.Module):
 
 def build():
     torch.manual_seed(0)
-    return oracle.with_sgd(Model().double())
+    return oracle.with_sgd(Model().double(), momentum=0)
 
 
 def train(model, opt, x, y, update):
@@ -96,8 +96,8 @@ def test_a_marked_forward_equals_the_plain_one(ranks, name):
 
 def test_tensor_and_pipeline_groups_take_one_ranks_results(ranks):
     def job():
-        check(train, build, accumulating, mode=spmd.TensorParallel(), calls=2)
-        check(train, build, accumulating, mode=spmd.PipelineParallel(microbatches=1), calls=2)
+        for mode in (spmd.TensorParallel(), spmd.PipelineParallel(microbatches=1)):
+            check(train, build, lambda *at: (*regression(*at), True), mode=mode, calls=2)
 
     ranks(2).run(job, deadline=60)
 

@@ -101,7 +101,7 @@ def _outline(gm: fx.GraphModule, run: list[fx.Node], units: dict[str, Compilatio
         return
 
     length, mode = symbolic_length(max(largest(rows) or 0, 2))
-    graph, inputs = fx.Graph(), [length]
+    graph, inputs = fx.Graph(), list[Any]([length])
     count = graph.placeholder("rows")
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(sources)}
     for value in (node.meta["val"] for node in sources):
@@ -110,7 +110,7 @@ def _outline(gm: fx.GraphModule, run: list[fx.Node], units: dict[str, Compilatio
             inputs.append(torch.empty(shape, dtype=value.dtype, device=value.device))
     for node in sorted(inside):
         args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: copies.get(arg, count))
-        copies[node] = graph.call_function(node.target, args, kwargs)
+        copies[node] = graph.create_node(node.op, node.target, args, kwargs)
     graph.output(tuple(copies[node] for node in results))
     kinds = [(each.dtype, each.device, each.shape) for each in inputs[1:]]
     key = f"{kinds}\n{graph.python_code('self').src}"
@@ -122,7 +122,7 @@ def _outline(gm: fx.GraphModule, run: list[fx.Node], units: dict[str, Compilatio
     end, function = run[-1].next, _Call(units[key], *measured[0])
     origin = {key: run[0].meta[key] for key in run[0].meta.keys() & {"origin"}}
     _, items = insert_call(gm, "routed", function, tuple(sources), results, end, **origin)
-    views, waiting = [], list(run)
+    views, waiting = list[fx.Node](), list(run)
     while waiting:
         found = [user for user in waiting.pop().users if _is_view(user) and user < end]
         views, waiting = views + found, waiting + found

@@ -115,7 +115,7 @@ expert_sum = _op(
     lambda rows, experts, size: rows.new_zeros(size).index_put_((experts,), rows, True),
 )
 # As `aten._grouped_mm`, for any dtype and strides. `backends` gives it its kernel.
-grouped_mm = _op(
+grouped_mm: Any = _op(
     "grouped_mm(Tensor left, Tensor right, Tensor ends, Tensor? host_ends) -> Tensor",
     new_grouped,
     is_kernel=True,

@@ -42,7 +42,7 @@ def place_experts(gm: fx.GraphModule, axes: Sequence[Axis]) -> Sequence[Axis]:
             raise PartitionError("\n  ".join([_NO_EXPERTS, *(reasons or [_ADVICE])]))
         policies = dict(axis.strategy.policies)
         for op, position in routing.WEIGHTS.items():
-            for weight in (node.args[position] for node in calls_of(graph, op)):
+            for weight in (Call(node).operands[position] for node in calls_of(graph, op)):
                 policies.update(_owned(weight, _by_expert(weight, axis)))
         placed[index] = replace(axis, strategy=replace(axis.strategy, policies=policies))
     return placed

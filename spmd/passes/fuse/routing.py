@@ -82,12 +82,12 @@ def _first_equals(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
 
 def _is_copy(node: fx.Node) -> bool:
     """Whether it holds its operand's whole numbers, in their order."""
-    value = node.meta.get("val")
+    value: Any = node.meta.get("val")
     is_exact = node.target is CAST and value.itemsize >= 4 - 2 * (not value.is_floating_point())
     return is_exact or node.target in (*_IDENTITIES, aten.reshape.default)
 
 
-def _copied(node: Any) -> fx.Node:
+def _copied(node: Any) -> Any:
     while _is_copy(node):
         node = node.args[0]
     return node
@@ -168,7 +168,7 @@ class _Match:
         self._replaced: dict[fx.Node, fx.Node] = {}
         self._added: list[fx.Node] = []
         self._gone: set[fx.Node] = set()
-        self._ids: Any = sorts[0].args[0]
+        self._ids = sorts[0].all_input_nodes[0]
         self._length = shape_of(self._ids.meta["val"])[0]
 
     def _emitter(self, like: fx.Node) -> Callable[..., fx.Node]:

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import fx
 
-from spmd._torch.ops import is_view, returns_nothing
+from spmd._torch.ops import OpOverload, is_view, returns_nothing
 from spmd.ir import collectives, routing
 from spmd.ir.blocks import Label, block, spans
 from spmd.ir.effects import Effects, is_collective
-from spmd.ir.nodes import ancestors, calls_of, finished, packet
+from spmd.ir.nodes import ancestors, calls_of, finished
 from spmd.passes.context import Context
 
 aten = torch.ops.aten
@@ -29,7 +29,7 @@ def overlap_routing(gm: fx.GraphModule, context: Context) -> None:
         starts = [node for node in span if node.target in _STARTS]
         movable = {node for node in span if _is_movable(node, effects)}
         products = [node for node in span if node.target in _PRODUCTS]
-        checks = [node for node in span if packet(node) and returns_nothing(node.target)]
+        checks = [node for node in span if _is_check(node)]
         for index, start in enumerate(starts):
             if (wait := finished(start)) is None:
                 continue
@@ -50,6 +50,10 @@ def _label(node: fx.Node) -> Label | None:
     is_placed = origin is not None and node.op == "call_function" and not is_view(node.target)
     is_placed &= node.target is not aten.reshape.default and not is_collective(node)
     return (origin.phase, block(origin.module)) if origin and is_placed else None
+
+
+def _is_check(node: fx.Node) -> bool:
+    return isinstance(node.target, OpOverload) and returns_nothing(node.target)
 
 
 def _is_movable(node: fx.Node, effects: Effects) -> bool:

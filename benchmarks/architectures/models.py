@@ -90,7 +90,7 @@ def _layouts(model: Any, task: str, errors: list[Exception]) -> Iterator[Layout]
 
 
 def _try(model: Any, layout: Layout, takes_labels: bool) -> None:
-    wrapped, batch = WithLoss(model, takes_labels), layout.batch(model, 0, 0)
+    wrapped, batch = WithLoss(model, takes_labels), layout.batch(model, 1, 1)  # the most padded
     loss = wrapped(batch)
     loss.backward()
     gradients = [each.grad for each in model.parameters() if each.grad is not None]

@@ -20,7 +20,7 @@ from spmd._torch.disable import MARKING
 from spmd.capture import checks
 from spmd.capture.aten.builder import Builder
 from spmd.capture.aten.finalize import CapturedGraph, GraphFinalizer
-from spmd.capture.aten.function_mode import Functions
+from spmd.capture.aten.function_mode import Functions, swap_as_data
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.aten.rng import RngTracker
 from spmd.capture.branches import Branches, Outcomes, Undecided
@@ -276,6 +276,7 @@ class _Trace:
             *(wrapped(torch.SymInt, name, self._size_text) for name in ("__repr__", "__format__")),
             *(wrapped(logging.Logger, name, self._prints.log) for name in LOG_METHODS),
             wrapped(torch.SymBool, "__bool__", self._branches.truth),
+            wrapped(torch.utils, "swap_tensors", swap_as_data),
             wrapped(*amp.MAYBE_STEP, self._scaling.maybe_step),
             wrapped(*flex.WARNING, flex.unless_about_compiling),
             self._draws.recording(),

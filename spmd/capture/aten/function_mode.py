@@ -301,9 +301,20 @@ class Functions(TorchFunctionMode):
     def _set_data(self, tensor: Tensor, data: Tensor) -> None:
         if (tensor.shape, tensor.dtype, tensor.device) != (data.shape, data.dtype, data.device):
             self._origins.refuse(
-                "gives a tensor's .data another shape, dtype or device", "Do that between calls."
+                "gives a tensor's .data another shape, dtype or device",
+                f"Do that between calls: it goes from {tensor.dtype} on {tensor.device} to "
+                f"{data.dtype} on {data.device}. If the line converts a module, convert that "
+                "module in the same way before the first call.",
             )
         self._recorder.rebind(tensor, data)
+
+
+def swap_as_data(swap: Callable[[Tensor, Tensor], None], old: Tensor, new: Tensor) -> None:
+    """`Module.to` sets a real parameter's data, but swaps a fake one, which no mode sees."""
+    if calling_frame().f_globals.get("__name__") == torch.nn.Module.__module__:
+        old.data = new
+    else:
+        swap(old, new)
 
 
 def _holds_tensors(data: Any) -> bool:

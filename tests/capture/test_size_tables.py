@@ -64,3 +64,15 @@ def test_branches_on_rounded_sizes_and_on_the_length_of_a_slice():
         return _update(opt, scale * model(kept).square().mean())
 
     check(step, batch=lambda call, rank: (randn(call, 6, 6), torch.arange(6) < 2 + call), calls=3)
+
+
+def test_an_index_may_be_a_sequence_of_single_numbers_in_tensors():
+    def step(model, opt, x, pairs):
+        y, (rows, columns) = model(x), zip(*pairs, strict=True)
+        y[rows, columns] = 0
+        return _update(opt, y.square().mean() + y[:, list(rows)].sum())
+
+    def batch(call, rank):
+        return randn(call, 4, 6), torch.tensor([[call, 1], [2, call]])
+
+    check(step, batch=batch, calls=3)

@@ -39,6 +39,7 @@ _INERT = {
     *(int, float, bool, str, type(None), type(...), torch.Size, torch.SymInt),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
+_INDEXING = (Tensor.__getitem__, Tensor.__setitem__)
 _FROM_LISTS = (torch.tensor, torch.as_tensor)
 _MOST_DRAWN = 256  # each number becomes an input of the graph
 
@@ -125,6 +126,9 @@ class Functions(TorchFunctionMode):
         if tracing.takes_functions(fn):
             fix = "Write it as a Python loop or call, which a compiled step follows."
             self._origins.refuse(f"calls torch's higher-order op {name}", fix)
+        if fn in _INDEXING and type(args[1]) is tuple and any(map(_lists_indices, args[1])):
+            index = tuple(torch.stack(each) if _lists_indices(each) else each for each in args[1])
+            args = args[0], index, *args[2:]
         if fn is Tensor.__getitem__ and asks_for_rows(*args):
             return self._instead(self._packed.rows, args[0])
         if fn in _FROM_LISTS and args and _holds_tensors(args[0]):
@@ -320,6 +324,12 @@ def swap_as_data(swap: Callable[[Tensor, Tensor], None], old: Tensor, new: Tenso
 def _holds_tensors(data: Any) -> bool:
     is_list = isinstance(data, list | tuple)
     return is_list and all(isinstance(each, Tensor) for each in tracing.tree_leaves(data) or [0])
+
+
+def _lists_indices(data: Any) -> bool:
+    """An index such as the `rows` of `zip(*pairs)`, whose tensors torch would read."""
+    is_list = type(data) in (list, tuple) and len(data) > 0
+    return is_list and all(isinstance(each, Tensor) and each.dim() == 0 for each in data)
 
 
 def _stacked(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:

@@ -15,14 +15,15 @@ def _update(opt, loss):
 
 
 def test_a_function_that_takes_no_symbolic_size_gets_constants():
-    def step(model, opt, x, grid):
+    def step(model, opt, x, grid, sides):
         image = model(x)[None, None]
         listed = F.interpolate(image, grid.tolist(), mode="bilinear", antialias=True)
         shaped = F.interpolate(image, (len(x) + 1, 2), mode="bicubic", antialias=True)
-        return _update(opt, listed.square().mean() + shaped.square().mean())
+        given = F.interpolate(image, tuple(sides), mode="bilinear")
+        return _update(opt, sum(each.square().mean() for each in (listed, shaped, given)))
 
     def batch(call, rank):
-        return randn(call, 3 + call, 6), torch.tensor([2 + call % 2, 5])
+        return randn(call, 3 + call, 6), torch.tensor([2 + call % 2, 5]), torch.tensor([4, 2])
 
     check(step, batch=batch, calls=3)
 

@@ -25,20 +25,26 @@ def depends_on_data(op: Any) -> bool:
     )
 
 
+def _sizes_in(value: Any) -> Sequence[Any]:
+    if not isinstance(value, torch.Tensor):
+        return [value]
+    is_size = value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
+    return [value.item()] if is_size else value.shape
+
+
 def with_sizes_it_takes(fn: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Some of torch's functions take no symbolic sizes. Theirs become constants."""
     try:
         return fn(*args, **kwargs)
     except RuntimeError as error:
+        if not _NO_SYMBOLS.search(str(error)):
+            raise
         leaves, rebuild = tracing.flattened((args, kwargs))
-        sizes = [
-            n for each in leaves for n in (each.shape if isinstance(each, torch.Tensor) else [each])
-        ]
-        if torch.SymInt not in map(type, sizes) or not _NO_SYMBOLS.search(str(error)):
+        sizes = [n for each in leaves for n in _sizes_in(each) if type(n) is torch.SymInt]
+        if not sizes:
             raise
     for size in sizes:
-        if type(size) is torch.SymInt:
-            int(size)  # guards it, or for one that depends on data leads to another trace
+        int(size)  # guards it, or for one that depends on data leads to another trace
     args, kwargs = rebuild([int(each) if type(each) is torch.SymInt else each for each in leaves])
     return fn(*args, **kwargs)
 

@@ -102,8 +102,8 @@ def _in_parts(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Save
         high = keys if spec.right is None else min(max(last + spec.right, low + 1), keys)
         seen = slice(low, high)
         masks = [x if x is None else _block(x, rows, seen) for x in spec[:4]]
-        own = Spec(*masks, *spec[4:])._replace(start=first - low)
-        kept = saved and Saved(*(x[:, :, rows] for x in saved[:3]), *saved[3:])
+        own = Spec._make([*masks, *spec[4:]])._replace(start=first - low)
+        kept = saved and Saved._make([*(x[:, :, rows] for x in saved[:3]), *saved[3:]])
         results = kernel(query[:, :, rows], key[:, :, seen], value[:, :, seen], own, kept)
         if saved is None:
             parts.append(results[:2])
@@ -120,7 +120,8 @@ def _in_parts(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Save
 
 def _block(mask: Tensor, rows: slice, columns: slice) -> Tensor:
     cuts = zip((rows, columns), mask.shape[2:], strict=True)
-    return mask[(..., *(cut if size > 1 else slice(None) for cut, size in cuts))]
+    rows, columns = (cut if size > 1 else slice(None) for cut, size in cuts)
+    return mask[..., rows, columns]
 
 
 def _cpu(query: Tensor, key: Tensor, value: Tensor, spec: Spec, saved: Saved | None) -> Any:

@@ -193,7 +193,8 @@ def shifted(x):
 def test_language_models_equal_one_device(ranks):
     def job():
         chunks = [spmd.passes.ChunkLogits(min_classes=8)]
-        graphs = check_model("Llama", "left", mode=spmd.ContextParallel(parallel_style="default"))
+        mode = spmd.ContextParallel(parallel_style="shard_update")
+        graphs = check_model("Bert", "right", oracle.with_adamw, passes=chunks, mode=mode)
         assert graphs.count(collectives.all_to_all) == 8
         assert not graphs.of_whole_length() and not graphs.squares()
         # These two compute a sum over the tokens in float32.
@@ -201,7 +202,6 @@ def test_language_models_equal_one_device(ranks):
         cases = [
             check_model("Gemma3", "packed", config=WINDOWS | THREE_HEADS, **options),
             check_model("Qwen3", "plain", step=with_own_loss, passes=chunks, tol=1e-6, **PLAIN),
-            check_model("Bert", "right", oracle.with_adamw, passes=chunks),
             check_model("T5", "right", **PLAIN),
         ]
         assert not any(each.of_whole_length() or each.squares() for each in cases)

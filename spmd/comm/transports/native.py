@@ -177,9 +177,9 @@ class Transport:
         sent, rooms = _flat(shard, [each.shape for each in leaving])
         received, pieces = _flat(shard, shapes)
         copy_all(rooms, leaving)
-        counts = ([each.nbytes for each in side] for side in (pieces, rooms))
-        as_bytes = (each.view(torch.uint8) for each in (received, sent))
-        dist.all_to_all_single(*as_bytes, *counts, resolve_group(self.group))
+        coming, going = ([each.nbytes for each in side] for side in (pieces, rooms))
+        received, sent = received.view(torch.uint8), sent.view(torch.uint8)
+        dist.all_to_all_single(received, sent, coming, going, resolve_group(self.group))
         pieces[self.rank] = own
         return torch.cat(pieces, dim, out=resized(own, dim, sum(sizes)))
 

@@ -57,7 +57,7 @@ class TokenChooser:
 
     def is_in_loop(self, node: fx.Node) -> bool:
         is_piece = node.target in (aten.slice.Tensor, aten.select.int)
-        return is_piece and self._uses(node.args[0])[node.target] > _FEW
+        return is_piece and self._uses(node.all_input_nodes[0])[node.target] > _FEW
 
     def choice(self, call: ShardedCall, has: Mapping[int, Placement]) -> Choice | None:
         """None leaves the op to its rule."""

@@ -44,7 +44,7 @@ def describe_masks(gm: fx.GraphModule, context: Context) -> None:
             continue
         if spec.dropout_p and node.target is attention_backward:
             seed: Any = node.args[6]
-            set_spec(node, Spec(*spec_of(seed.args[0])[:6], *spec[6:]))
+            set_spec(node, Spec._make([*spec_of(seed.args[0])[:6], *spec[6:]]))
             erase_unused(spec.bias)
             continue
         query, key = node.args[query_position(node) :][:2]

@@ -12,8 +12,9 @@ import spmd
 def require_attributes(package: str, tested: str, owner: Any, names: Iterable[str]) -> None:
     """An override of a method that the library lacks would never be called, with no error."""
     if missing := [name for name in names if not hasattr(owner, name)]:
+        kind = getattr(owner, "__name__", type(owner).__name__)
         raise spmd.SpmdError(
-            f"spmd needs {owner.__name__}.{missing[0]}, which {package} "
+            f"spmd needs {kind}.{missing[0]}, which {package} "
             f"{metadata.version(package)} lacks.\n"
             f"  Install a version that is tested: pip install '{package}=={tested}.*'"
         )

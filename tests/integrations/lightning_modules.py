@@ -95,6 +95,19 @@ class Classifier(lightning.LightningModule):
         return [opt], [{"scheduler": scheduler, "interval": "step"}]
 
 
+class Regression(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(6, 2)
+
+    def training_step(self, batch):
+        return self.layer(batch[0]).float().square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.125)  # which bfloat16 multiplies by exactly
+
+
 class Gan(lightning.LightningModule):
     automatic_optimization = False
 

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.plugins import HalfPrecision, MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -14,6 +15,7 @@ from spmd.integrations.lightning import SpmdStrategy
 from tests.integrations.lightning_modules import (
     Classifier,
     Gan,
+    Regression,
     contained,
     loader,
     result,
@@ -45,6 +47,29 @@ def _equals_ddp(optimizer, style, options):
 )
 def test_a_run_equals_its_ddp_run(ranks, optimizer, style, options):
     ranks(2).run(contained, _equals_ddp, optimizer, style, options, deadline=60)
+
+
+def _precisions():
+    def scaled():  # the second step overflows, and is skipped
+        options = {"growth_factor": 2.0**30, "backoff_factor": 2.0**-30, "growth_interval": 1}
+        return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 4.0, **options))
+
+    cases = [
+        (scaled, "replicate"),
+        (lambda: MixedPrecision("bf16-mixed", "cpu"), "fully_shard"),
+        (lambda: HalfPrecision("bf16-true"), "fully_shard"),
+    ]
+    for plugin, style in cases:
+        runs = []
+        for each in (strategy(style), strategy()):
+            model, fitted = Regression(), trainer(each, [plugin()], max_epochs=1)
+            fitted.fit(model, loader())
+            runs.append(snapshot([model, fitted.precision_plugin.state_dict()]))
+        assert_same(*runs, 1e-6)
+
+
+def test_precisions_equal_their_ddp_runs(ranks):
+    ranks(2).run(contained, _precisions, deadline=60)
 
 
 def _stop_in_third_epoch(trainer, model, *_):
@@ -107,7 +132,10 @@ def _fit_without_norm(mode, rows, path):
     return snapshot([saved["state_dict"], saved["optimizer_states"], fitted.logger.rows])
 
 
-@pytest.mark.parametrize("mode, rows", [(spmd.PipelineParallel, 4), (spmd.DTensorExpandMode, 2)])
+@pytest.mark.parametrize(
+    "mode, rows",
+    [(spmd.TensorParallel, 4), (spmd.PipelineParallel, 4), (spmd.DTensorExpandMode, 2)],
+)
 def test_other_modes_equal_one_device(ranks, mode, rows, tmp_path):
     ours, _ = ranks(2).run(contained, _fit_without_norm, mode, rows, tmp_path / "ours", deadline=60)
     assert_same(ours, contained(_fit_without_norm, None, 4, tmp_path / "plain"))
@@ -119,6 +147,11 @@ def test_bad_input(tmp_path, monkeypatch):
     torch.save({"state_dict": argparse.Namespace()}, tmp_path / "code.ckpt")
     with pytest.raises(pickle.UnpicklingError):
         SpmdStrategy().load_checkpoint(tmp_path / "code.ckpt")
+    fitted = trainer(SpmdStrategy())
+    with monkeypatch.context() as patch:
+        patch.delattr(type(fitted.fit_loop), "_skip_backward")
+        with pytest.raises(spmd.SpmdError, match=r"_skip_backward, which lightning 2\.\d+"):
+            contained(fitted.fit, Classifier(), loader())
     monkeypatch.delattr(DDPStrategy, "setup_distributed")
     with pytest.raises(
         spmd.SpmdError, match=r"setup_distributed, which lightning 2\.\d+\.\d+ lacks"

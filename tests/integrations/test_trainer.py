@@ -11,6 +11,7 @@ from transformers import Trainer, TrainerCallback
 
 import spmd
 from spmd.integrations.transformers import compile_trainer
+from tests import oracle
 from tests.integrations import trainers
 from tests.integrations.trainers import assert_same, check, launched, run, trainer
 
@@ -153,6 +154,28 @@ def test_callbacks_and_overrides_see_what_they_do_in_the_plain_loop(ranks, tmp_p
     ranks(2).run(job)
 
 
+def test_a_callback_of_rank_0_alone_reads_sharded_weights(ranks, tmp_path):
+    def use(trainer):
+        norms = []
+
+        class Reading(TrainerCallback):
+            def read(self, *_, **__):
+                norms.append(trainer.model.lm_head.weight.norm().item())
+
+            on_epoch_begin = on_step_end = on_log = on_evaluate = on_train_end = read
+
+        if trainer.is_world_process_zero():
+            trainer.add_callback(Reading)
+        trainer.train()
+        return norms
+
+    def job():
+        options = {"rows": 8, "num_train_epochs": 2, "eval_strategy": "steps", "eval_steps": 3}
+        check(partial(trainer, tmp_path, **options), spmd.DataParallel("fully_shard"), use=use)
+
+    ranks(2).run(job, deadline=120)
+
+
 class OwnLoss(Trainer):
     loss_is_scaled_for_ga = False
 
@@ -223,6 +246,25 @@ def test_one_process_trains_twice_with_few_programs(tmp_path, caplog):
     with caplog.at_level("INFO", "spmd"):
         assert_same(run(build, use=use), run(build, use=use, backend="eager"))
     assert caplog.text.count("is traced again") == 1  # checkpointing adds a hook each time
+
+
+def test_the_longest_packed_sequence_adds_no_program(tmp_path):
+    def packed(rows):
+        longest = max(len(row["input_ids"]) for row in rows)
+        return trainers.padded(rows, 12) | {"max_length_q": longest, "max_length_k": longest}
+
+    class Reading(Trainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            assert isinstance(inputs["max_length_q"], int)
+            weight = inputs["max_length_q"] * inputs["max_length_k"] / 50
+            return weight * super().compute_loss(model, inputs, **kwargs)
+
+    build, backend = (
+        partial(trainer, tmp_path, Reading, given={"data_collator": packed}),
+        oracle.Counting(),
+    )
+    assert_same(run(build, backend=backend), run(build))
+    assert backend.count == 1
 
 
 def test_generation_with_sharded_weights(ranks, tmp_path):

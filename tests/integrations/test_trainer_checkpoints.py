@@ -1,17 +1,17 @@
 """A compiled `Trainer` saves, resumes and exports."""
 
 import os
-import shutil
+import signal
 from functools import partial
 
 import peft
 import pytest
 import torch
-from transformers import TrainerCallback
 
 import spmd
 from tests.integrations import trainers
 from tests.integrations.trainers import assert_same, check, run, trainer
+from tests.pool import Pool
 
 SAVING = {"optim": "adamw_torch", "learning_rate": 0.01, "save_strategy": "steps", "save_steps": 1}
 
@@ -34,25 +34,42 @@ def on_meta(folder):
 
 
 def test_killed_and_resumed_equals_unbroken(ranks, tmp_path):
-    class Copying(TrainerCallback):
-        """Keeps what a kill early in the third save would leave."""
+    """The kill comes in the third save, over another run's checkpoint of that step."""
+    model = partial(trainers.tiny, dropout=0.5)
+    build = partial(trainer, model=model, rows=16, **SAVING)
 
-        def on_step_end(self, args, state, control, **_):
-            if state.global_step == 3 and state.is_world_process_zero:
-                shutil.copytree(args.output_dir, tmp_path / "killed")
-                (tmp_path / "killed" / "checkpoint-3").mkdir()
-                assert sorted(os.listdir(tmp_path / "killed")) == ["checkpoint-2", "checkpoint-3"]
+    def sharded(build, **options):
+        return run(build, parallel_mode=spmd.DataParallel("fully_shard"), **options)
+
+    def die_in_a_save(trainer):
+        save = trainer._save_optimizer_and_scheduler
+
+        def dying(folder):
+            if trainer.state.global_step == 3:
+                trainer.accelerator.wait_for_everyone()
+                os.kill(os.getpid(), signal.SIGKILL)
+            save(folder)
+
+        trainer._save_optimizer_and_scheduler = dying
+        trainer.train()
+
+    def doomed():
+        run(partial(build, tmp_path / "killed", model=partial(model, seed=2), max_steps=3))
+        sharded(partial(build, tmp_path / "killed"), use=die_in_a_save)
 
     def job():
-        mode, model = spmd.DataParallel("fully_shard"), partial(trainers.tiny, dropout=0.5)
-        build = partial(trainer, model=model, rows=16, save_total_limit=1, **SAVING)
-        unbroken = partial(build, tmp_path / "unbroken", given={"callbacks": [Copying]})
-        expected = run(unbroken, parallel_mode=mode)
+        expected = sharded(partial(build, tmp_path / "unbroken"))
         restarted = partial(build, tmp_path / "killed", model=partial(model, seed=1))
-        actual = run(restarted, use=resume(True), parallel_mode=mode)
+        actual = sharded(partial(restarted, save_total_limit=1), use=resume(True))
         assert_same(without_totals(actual), without_totals(expected), tol=1e-12)
 
+    with pytest.raises(EOFError):
+        Pool(2).run(doomed, deadline=120)
+    assert (tmp_path / "killed" / "checkpoint-3" / "model.safetensors").is_file()
+    (tmp_path / "killed" / "checkpoint-4").mkdir()
+    (tmp_path / "killed" / "checkpoint-4" / "trainer_state.json").write_text('{"epo')
     ranks(2).run(job)
+    assert os.listdir(tmp_path / "killed") == ["checkpoint-4"]
 
 
 def test_a_meta_model_trains_and_resumes_across_modes_and_sizes(ranks, tmp_path):

@@ -129,6 +129,17 @@ def test_grpo_generates_under_fully_shard_while_ranks_stop_apart(ranks, tmp_path
     assert first[1:] != second[1:]
 
 
+def test_grpo_refuses_ranks_that_share_a_batch(ranks, tmp_path):
+    def job():
+        from tests.integrations import trainers, trl_runs
+
+        with trainers.launched(), pytest.raises(ValueError, match=r"(?s)GRPOTrainer.*fully_shard"):
+            trainer = trl_runs.build("GRPO", tmp_path)
+            trainers.compile_trainer(trainer, parallel_mode=spmd.TensorParallel())
+
+    ranks(2).run(job)
+
+
 def test_the_plain_head_is_trls_own():
     from trl.trainer import utils
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
-from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -47,28 +46,6 @@ def meet(meeting: Meeting, device: torch.device, timeout: float) -> None:
             f"The ranks are out of step: {', and '.join(places)}.\n  Where only some ranks call "
             "`self.log`, pass `rank_zero_only=True` in place of `sync_dist=True`."
         )
-
-
-class Groups(NamedTuple):
-    """Each has one rank for each different batch. None stands for all ranks."""
-
-    data: Any = None  # for the batches that the loaders give
-    step: Any = None  # for those that the compiled step sees, which may be joined
-
-
-def make_groups(mode: spmd.ParallelMode) -> Groups:
-    """Collective."""
-    places: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(places, (mode.data_rank, mode.joined_ranks.index(dist.get_rank())))
-    batches, parts = zip(*places, strict=True)
-    copies: list[Hashable] = [batches[:rank].count(batch) for rank, batch in enumerate(batches)]
-    data = _group(copies)
-    return Groups(data, _group(list(zip(copies, parts, strict=True))) if any(parts) else data)
-
-
-def _group(colours: list[Hashable]) -> Any:
-    groups = [[r for r, c in enumerate(colours) if c == each] for each in dict.fromkeys(colours)]
-    return dist.new_subgroups_by_enumeration(groups)[0] if len(groups) > 1 else None
 
 
 class AfterHooks(Callback):

@@ -15,12 +15,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
+from lightning.pytorch.loops.optimization.closure import AbstractClosure
 from lightning.pytorch.strategies import DDPStrategy, Strategy
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 from torchmetrics import Metric
 
 import spmd
+from spmd.integrations.groups import Groups, make_groups
 from spmd.integrations.lightning import logs, ranks, step
 from spmd.integrations.lightning.hooks import call_as_forward, replaced
 from spmd.integrations.lightning.ranks import Meeting
@@ -47,13 +49,14 @@ class SpmdStrategy(DDPStrategy):
         **options: Any,
     ) -> None:
         require_attributes("lightning", "2.6", DDPStrategy, _NEEDS)
+        require_attributes("lightning", "2.6", AbstractClosure, ["consume_result"])
         super().__init__(process_group_backend=process_group_backend, timeout=timeout)
         if options.get("parallel_mode") is None:
             options["parallel_mode"] = spmd.DataParallel()
         self.compiled_step = spmd.compile(**options)(step.training_step)
         self.parallel_mode: spmd.ParallelMode = options["parallel_mode"]
         self._patience = timeout.total_seconds()
-        self._groups: ranks.Groups | None = None
+        self._groups: Groups | None = None
         self._metrics: dict[str, Metric] = {}
         self._batch_idx = 0
         self._has_trained = False  # since the ranks last had the same buffers
@@ -83,20 +86,23 @@ class SpmdStrategy(DDPStrategy):
 
     def setup(self, trainer: Trainer) -> None:
         mode, model = self.parallel_mode, self._module
+        require_attributes("lightning", "2.6", self, ["_layer_sync"])
+        require_attributes("lightning", "2.6", model, ["_current_fx_name"])
+        require_attributes("lightning", "2.6", trainer.fit_loop, ["_skip_backward", "batch_idx"])
         if self._layer_sync and len(mode.joined_ranks) < mode.data_size:
             raise ValueError(
                 "`sync_batchnorm` cannot be used with a mode in which each rank runs alone.\n"
                 "  Use parallel_mode=spmd.DTensorExpandMode(), whose batch norm sees all batches."
             )
         Strategy.setup(self, trainer)
-        self._groups = self._groups or (
-            ranks.make_groups(mode) if self.world_size > 1 else ranks.Groups()
-        )
+        self._groups = self._groups or (make_groups(mode) if self.world_size > 1 else Groups())
         self._metrics = {n: each for n, each in model.named_modules() if isinstance(each, Metric)}
-        for metric in self._metrics.values() if self._groups.step is not None else ():
+        for metric in self._metrics.values():
+            require_attributes("torchmetrics", "1.9", metric, ["_forward_cache", "_computed"])
+        for metric in self._metrics.values() if self._groups.step.group is not None else ():
             if metric.process_group is None:
                 self._until_teardown.enter_context(
-                    replaced(metric, "process_group", self._groups.data)
+                    replaced(metric, "process_group", self._groups.data.group)
                 )
         if self.world_size > 1:
             callbacks, first, last = trainer.callbacks, ranks.AfterBatches(), ranks.AfterHooks()  # type: ignore[attr-defined]
@@ -168,13 +174,13 @@ class SpmdStrategy(DDPStrategy):
                 model, self.optimizers, batch, batch_idx, zeroes, learns, self._update
             )
         assert self._groups is not None
-        if self._groups.step is not self._groups.data:
+        if len(self._groups.joined) > 1:
             for metric, count in zip(self._metrics.values(), counts, strict=True):
                 # Its sums are those of the joined batch, where a list would have the rank's rows.
                 has_sums = not any(isinstance(s, list) for s in metric.metric_state.values())
                 if has_sums and metric.update_count != count:
-                    metric.process_group = self._groups.step
-        logs.replay(model, calls, self._groups.step)
+                    metric.process_group = self._groups.step.group
+        logs.replay(model, calls, self._groups.step.group)
         if zeroes:
             self._skip_zero_grad()
         return output
@@ -243,8 +249,8 @@ class SpmdStrategy(DDPStrategy):
         if group is not None and group is not dist.group.WORLD:
             return group
         self.meet(Meeting.REDUCTION)
-        groups = self._groups or ranks.Groups()
-        return groups.step if torch.compiler.is_compiling() else groups.data
+        groups = self._groups or Groups()
+        return (groups.step if torch.compiler.is_compiling() else groups.data).group
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if not isinstance(tensor, Tensor) or self.world_size == 1:

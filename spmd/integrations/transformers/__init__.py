@@ -25,6 +25,7 @@ T = TypeVar("T")
 _TRAINER_NEEDS = [
     *(name for layer in (Training, Checkpoints) for name in vars(layer) if name[:2] != "__"),
     *("_prepare_inputs", "compute_loss_context_manager", "loss_is_scaled_for_ga"),
+    "_get_output_dir",
 ]
 _ACCELERATOR_NEEDS = ["prepare_model", "prepare_optimizer", "prepare_data_loader"]
 
@@ -126,6 +127,12 @@ def _refuse_conflicts(trainer: Any, mode: spmd.ParallelMode) -> None:
     for is_given, what, fix in conflicts:
         if is_given:
             raise ValueError(f"{what} cannot be used with compile_trainer.\n  {fix}")
+    if hasattr(args, "steps_per_generation") and mode.data_size < args.world_size:
+        raise ValueError(
+            f"{type(trainer).__name__} generates on each rank, and compares the rewards of all "
+            f"{args.world_size}, but under {mode!r} ranks share their batch.\n"
+            f"  To split the model, {sharded}."
+        )
     if accelerator.dispatch_batches and mode.data_size < args.world_size:
         raise ValueError(
             f"`dispatch_batches` gives each rank other rows, but under {mode!r} ranks share their "

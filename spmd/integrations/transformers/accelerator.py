@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,24 +20,8 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 import spmd
+from spmd.integrations.groups import Groups, Ranks, make_groups
 from spmd.integrations.transformers.step import refuse_backward
-
-
-class Processes(NamedTuple):
-    """This rank and one rank for each other batch."""
-
-    size: int
-    index: int  # type: ignore[assignment]
-    group: dist.ProcessGroup | None  # None if they are all ranks, or one
-
-
-def _processes(colours: list[Hashable]) -> Processes:
-    """The ranks that have this rank's colour. Collective."""
-    groups = [[r for r, c in enumerate(colours) if c == each] for each in dict.fromkeys(colours)]
-    rank = dist.get_rank()
-    ours = next(each for each in groups if rank in each)
-    group = dist.new_subgroups_by_enumeration(groups)[0] if 1 < len(ours) < len(colours) else None
-    return Processes(len(ours), ours.index(rank), group)
 
 
 class CompiledOptimizer(AcceleratedOptimizer):
@@ -59,26 +43,13 @@ class SpmdAccelerator(Accelerator):
     real_rows_in_step: float  # `real_rows`, as an input of the program
 
     def follow(self, mode: spmd.ParallelMode) -> None:
-        self.data_ranks = self.step_ranks = Processes(1, 0, None)
-        self._joined = [0]  # the batches that the step sees as one
-        self.is_first_copy = True  # of the ranks that have this batch
-        if self.state.num_processes == 1:
-            return
-        places: list[Any] = [None] * self.state.num_processes
-        dist.all_gather_object(places, (mode.data_rank, mode.joined_ranks.index(dist.get_rank())))
-        batches, parts = zip(*places, strict=True)
-        copies: list[Hashable] = [batches[:r].count(batch) for r, batch in enumerate(batches)]
-        self.is_first_copy = copies[dist.get_rank()] == 0
-        self.data_ranks = self.step_ranks = _processes(copies)
-        self._joined = [batches[rank] for rank in mode.joined_ranks]
-        if len(self._joined) > 1:
-            self.step_ranks = _processes(list(zip(copies, parts, strict=True)))
-        if mode.data_size < len(places):  # the dispatcher would deal rows out to all ranks
+        self.groups = make_groups(mode) if self.state.num_processes > 1 else Groups()
+        if self.groups.data.size < self.state.num_processes:  # it would deal rows out to all ranks
             self.dataloader_config.dispatch_batches = False
 
     @property
-    def _processes(self) -> Processes:
-        return self.step_ranks if torch.compiler.is_compiling() else self.data_ranks
+    def _processes(self) -> Ranks:
+        return self.groups.step if torch.compiler.is_compiling() else self.groups.data
 
     @property
     def num_processes(self) -> int:
@@ -86,7 +57,7 @@ class SpmdAccelerator(Accelerator):
 
     @property
     def process_index(self) -> int:
-        return self._processes.index
+        return self._processes.rank
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +90,7 @@ class SpmdAccelerator(Accelerator):
 
     def gather(self, tensor: Any) -> Any:
         size, _, group = self._processes
-        if group is None:
+        if group is None or size == 1:
             return super().gather(tensor) if size > 1 else tensor
 
         def gather(each: Tensor) -> Tensor:
@@ -132,10 +103,10 @@ class SpmdAccelerator(Accelerator):
 
     def sum_over_joined(self, count: Any) -> Any:
         """From the count of this rank's batch to that of the batch which the step sees."""
-        if len(self._joined) == 1:
+        if len(self.groups.joined) == 1:
             return count
         counts = self.gather(torch.as_tensor(count, device=self.device))
-        return sum(counts[index] for index in self._joined)
+        return sum(counts[index] for index in self.groups.joined)
 
     @property
     def real_rows(self) -> float:
@@ -154,7 +125,9 @@ class SpmdAccelerator(Accelerator):
             recursively_apply(lambda each: each, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
-        if use_gather_object and not self.is_first_copy:  # objects are gathered from all ranks
+        if (
+            use_gather_object and not self.groups.is_first_copy
+        ):  # objects are gathered from all ranks
             input_data = []
         if torch.compiler.is_compiling() and not use_gather_object:
             # Accelerate would ask its list of loaders, which changes with each epoch.

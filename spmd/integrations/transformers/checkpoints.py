@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import random
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +15,7 @@ from accelerate.utils import gather_object
 from torch import nn
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
-from transformers.trainer_utils import sort_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import spmd
@@ -26,6 +27,15 @@ SHARDS = "optimizer-shards"
 
 def _is_sharded(tensors: Iterable[Any]) -> bool:
     return any(hasattr(each, "full_tensor") or getattr(each, "is_meta", False) for each in tensors)
+
+
+def _is_whole(checkpoint: str) -> bool:
+    """The trainer writes its state last, and a kill may cut that file short too."""
+    try:
+        json.loads(Path(checkpoint, TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, json.JSONDecodeError):
+        return False
+    return True
 
 
 def _leave_out_base_weights(model: Any, state: dict[str, Any], *_: Any) -> None:
@@ -71,10 +81,15 @@ class Checkpoints(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         if resume_from_checkpoint is True:  # the newest may be from a job that was killed in it
-            saved = sort_checkpoints(str(self.args.output_dir))
-            whole = [each for each in saved if Path(each, TRAINER_STATE_NAME).is_file()]
+            whole = list(filter(_is_whole, sort_checkpoints(str(self.args.output_dir))))
             resume_from_checkpoint = whole[-1] if whole else True
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if self.args.should_save:  # an earlier run's would mark a mix of both runs' files as whole
+            name = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+            Path(self._get_output_dir(trial), name, TRAINER_STATE_NAME).unlink(missing_ok=True)
+        super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -86,7 +101,9 @@ class Checkpoints(Trainer):
         size, index = self.accelerator.num_processes, self.accelerator.process_index
         if checkpoint is not None and size < self.args.world_size:
             ours = random.getstate(), np.random.get_state(), torch.get_rng_state()
-            python, numpy, cpu = gather_object([ours] * self.accelerator.is_first_copy)[index]
+            python, numpy, cpu = gather_object([ours] * self.accelerator.groups.is_first_copy)[
+                index
+            ]
             random.setstate(python)
             np.random.set_state(numpy)
             torch.set_rng_state(cpu)
@@ -111,7 +128,8 @@ class Checkpoints(Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        self.accelerator.wait_for_everyone()  # rank 0 may still be writing it
+        # Rank 0 may still be writing it, or reading shards for the last log.
+        spmd.full_state_dict(nn.Module(), timeout=self.args.ddp_timeout)
         if not _load_weights(self.model, str(self.state.best_model_checkpoint)):
             super()._load_best_model()
 

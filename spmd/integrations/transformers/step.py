@@ -23,6 +23,7 @@ from spmd.integrations import trl
 # What the loop runs between the backward pass and `zero_grad`.
 _BEFORE_CLIPPING = "_clip_grad_norm", "_get_grad_norm", "_run_epoch", "_inner_training_loop"
 _AROUND_UPDATE = "on_pre_optimizer_step", "on_optimizer_step"
+_LONGEST = "max_length_q", "max_length_k"
 
 
 def _overrides(trainer: Trainer, name: str) -> list[Any]:
@@ -44,6 +45,14 @@ def _is_overridden(trainer: Trainer, *names: str) -> bool:
 def _calls_backward(method: Any) -> bool:
     code = getattr(inspect.unwrap(method), "__code__", None)
     return code is not None and "backward" in code.co_names
+
+
+def _split_off_longest(inputs: Any) -> tuple[Any, float | None]:
+    """A packed batch without its longest sequence's length, and that length."""
+    longest = inputs.get(_LONGEST[0]) if type(inputs) is dict else None
+    if type(longest) is not int or inputs.get(_LONGEST[1]) != longest:
+        return inputs, None
+    return {key: each for key, each in inputs.items() if key not in _LONGEST}, float(longest)
 
 
 def refuse_backward(*_: Any) -> None:
@@ -84,9 +93,12 @@ class TrainerStep:
         num_items: Any = None,
         batches: float = 1.0,
         real_rows: float = math.inf,
+        longest: float | None = None,
     ) -> tuple[Tensor | None, Tensor | None]:
         trainer, loss, norm = self._trainer, None, None
         trainer.accelerator.real_rows_in_step = real_rows
+        if longest is not None:
+            inputs = inputs | dict.fromkeys(_LONGEST, round(longest))
         if inputs is not None and self._is_traced:
             loss = self._outermost(model, inputs, num_items)
         elif inputs is not None:
@@ -162,9 +174,9 @@ class TrainerStep:
         self._watch(False)
         try:
             # A float is an input of the program, where an int would first be a constant.
-            loss, self._norm = self._run(
-                model, clip, update, inputs=inputs, num_items=count, batches=float(batches)
-            )
+            inputs, longest = _split_off_longest(inputs)
+            numbers = {"num_items": count, "batches": float(batches), "longest": longest}
+            loss, self._norm = self._run(model, clip, update, inputs=inputs, **numbers)
         finally:
             self._watch(was_watching)
         self._has_updated = update

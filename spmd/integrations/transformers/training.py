@@ -5,11 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 import torch.distributed as dist
+from accelerate.utils import gather_object
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
+import spmd
 from spmd.integrations.transformers.step import TrainerStep
+
+
+def _meet(trainer: Training) -> None:
+    """A rank that waits in one of the trainer's collectives cannot send its shards to one whose
+    callback reads a weight alone, as for a log. So after callbacks the ranks wait in spmd."""
+    if vars(trainer).get("_meets"):
+        spmd.full_state_dict(nn.Module(), timeout=trainer.args.ddp_timeout)
 
 
 class Training(Trainer):
@@ -31,7 +40,28 @@ class Training(Trainer):
                 dist.broadcast(each.data, 0)
         self.spmd_step.start()
         self.optimizer.compiled_update = self.spmd_step.update
+        modules = {type(each).__module__ for each in self.callback_handler.callbacks}
+        has_own = bool(modules - {TrainerCallback.__module__})  # one rank alone may have added it
+        self._meets = self.args.world_size > 1 and any(gather_object([has_own]))
         return prepared
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        _meet(self)
+        super()._run_epoch(*args, **kwargs)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        _meet(self)
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        _meet(self)
+
+    def _evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        _meet(self)
+        return super()._evaluate(*args, **kwargs)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        output = super()._finalize_training(*args, **kwargs)
+        _meet(self)
+        return output
 
     def training_step(
         self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
@@ -49,14 +79,14 @@ class Training(Trainer):
         return total * self.accelerator.num_processes // args.world_size
 
     def store_flos(self) -> None:
-        self.current_flos *= self.accelerator.is_first_copy  # it is summed over all ranks
+        self.current_flos *= self.accelerator.groups.is_first_copy  # it is summed over all ranks
         super().store_flos()
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         sampler = super()._get_train_sampler(*args, **kwargs)
         if not isinstance(sampler, BatchRebalanceSampler):
             return sampler
-        size, rank, _ = self.accelerator.data_ranks
+        size, rank, _ = self.accelerator.groups.data
         rows = sampler.effective_batch_size * size // sampler.dp_size
         return BatchRebalanceSampler(
             sampler.lengths, rows, size, sampler.grad_accum, rank=rank, drop_last=sampler.drop_last

@@ -11,6 +11,7 @@ from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 
 import spmd
 from tests.oracle import (
+    MODES,
     Counting,
     assert_same,
     check,
@@ -155,6 +156,9 @@ def _on_ranks():
         for name in ("anomaly mode inside", "a distribution"):
             _case(name, mode=mode())
             check(CASES[name][0], mode=mode(), calls=3)
+    for name in ("replicate", "fully_shard", "default"):
+        _case("a check", mode=MODES[name]())
+        check(checked_number, mode=MODES[name](), calls=1)
 
 
 def test_a_check_that_fails_on_one_rank_raises_on_all(ranks):

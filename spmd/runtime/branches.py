@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from spmd import ir
-from spmd.capture.branches import OTHER_BRANCH, Check, Outcomes
+from spmd.capture.branches import EAGER_RESULTS, OTHER_BRANCH, Check, Outcomes
 from spmd.capture.captured import Captured
 from spmd.capture.unused import Rounds
 from spmd.comm import channel, name_ranks, on_all_ranks
@@ -24,6 +24,7 @@ from spmd.comm.mesh import ranks_along
 from spmd.errors import OtherBranch, RankError
 from spmd.ir.branches import expect, is_shared
 from spmd.ir.collectives import wait
+from spmd.ir.nodes import phase
 from spmd.modes import ParallelMode
 from spmd.modes.base import StrategyMode
 from spmd.runtime import alignment
@@ -63,6 +64,13 @@ def _company(usages: Sequence[int]) -> int:
 
 def _union(rounds: Sequence[Rounds]) -> Rounds:
     return [sorted(set().union(*each)) for each in itertools.zip_longest(*rounds, fillvalue=[])]
+
+
+def _is_late_escape(captured: Captured, index: int) -> bool:
+    """Whether the check is that of marked code outside the forward and backward passes."""
+    nodes = captured.graph.gm.graph.find_nodes(op="call_function", target=expect)
+    is_late = any(n.args[1] == index and phase(n.all_input_nodes[0]) == "update" for n in nodes)
+    return is_late and captured.path.checks[index].line.endswith(EAGER_RESULTS)
 
 
 class Branching:
@@ -197,8 +205,7 @@ class Branching:
                     continue
                 if captured is None:
                     route = self._route(captured := trace())
-                indices, levels = zip(*opens, strict=True)
-                prefix = self._prefix(captured, min(indices), min(levels))
+                prefix = self._prefix(captured, *min(opens, key=lambda each: each[::-1]))
             has_run = probe(prefix)
             checks, turns = captured.path.checks, 0
             is_right = all(self.outcomes.known.get(c.key, c.value) == c.value for c in checks)
@@ -261,6 +268,9 @@ class Branching:
             unsure, held = [i for i in unsure if i == index], range(len(checks))[index : index + 1]
         elif self._aligns:
             unsure = [i for i in unsure if checks[i].shared == level]
+            if self._gathers and _is_late_escape(captured, index) and checks[index].shared == level:
+                # Only spans are aligned, so all run it, for the gathers of its inputs.
+                unsure, held = [i for i in unsure if i == index], [index]
         prefix = captured.probe(unsure, held, level if self._may_differ else 0, self._is_staged)
         prefix.route = Route(checks[: max(unsure, default=-1) + 1], [], 0, 0)
         graph = prefix.graph.gm.graph

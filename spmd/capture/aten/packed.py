@@ -49,6 +49,11 @@ def _is_sorted(values: Tensor) -> Tensor:
     return (values > 0).all() & (values[1:] <= values[:-1]).all()
 
 
+def _is_watched(data: Tensor) -> bool:
+    """Whether the step looks at the packed form's gradient."""
+    return data.retains_grad or any(getattr(data, name) for name in tracing.TENSOR_HOOKS)
+
+
 class PackedSequences:
     """Its methods stand in for torch's functions, under the trace's function mode."""
 
@@ -71,7 +76,9 @@ class PackedSequences:
 
     def _unpacked(self, data: Tensor, batch_sizes: Tensor) -> Tensor:
         known = self._padded.get(self._key(data, batch_sizes))
-        return self._layout(batch_sizes).padded(data) if known is None else known
+        if known is None or known.requires_grad != data.requires_grad or _is_watched(data):
+            return self._layout(batch_sizes).padded(data)
+        return known
 
     def _packed(self, padded: Tensor, places: Tensor, batch_sizes: Tensor) -> Tensor:
         data = padded.flatten(0, 1).index_select(0, places)

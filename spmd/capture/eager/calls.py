@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from spmd._torch.autograd import differentiating
 from spmd._torch.distributed import GROUP_METHODS
 from spmd._torch.tensors import version
+from spmd._torch.tracing import TENSOR_HOOKS
+from spmd.capture.aten.overlaps import overlap
 from spmd.capture.eager import forms
 from spmd.capture.eager.forms import Encoder, Form
 from spmd.capture.eager.reach import Held, Kind, Reach, put
@@ -30,6 +32,10 @@ from spmd.ir.eager import Body
 from spmd.state.parts import is_distributed
 
 OUTDATED = 0  # in place of a form's number: the function reaches tensors that the trace did not
+
+# An array is copied to see whether a call writes to it. A large one is copied only while a form is
+# learnt, and from then on if that has a write. One that is larger still is taken for a data set.
+_SMALL_BYTES, _LARGE_BYTES = 2**20, 2**28
 
 # The changes that the step may have made before the call, each with how its target holds them.
 STORES: dict[Any, Kind] = {
@@ -199,7 +205,7 @@ class Forward(Body):
         undo.callback(restore, held)
         before = [(version(t), t.grad_fn, t.grad if t.is_leaf else None) for t in given]
         fn, args, kwargs = reach.objects[""]
-        with self._watching(reach) as changed, contextlib.ExitStack() as settings:
+        with self._watching(reach, given) as changed, contextlib.ExitStack() as settings:
             settings.enter_context(torch.set_grad_enabled(self.has_grad))
             for kind, dtype in self.autocast:
                 settings.enter_context(torch.autocast(kind, dtype))
@@ -209,22 +215,32 @@ class Forward(Body):
         for index, (new, (count, node, grad)) in enumerate(zip(given, before, strict=True)):
             if new.is_leaf and new.grad is not grad:
                 raise self._error("sets a .grad, or calls backward", "Do that outside it.")
+            if any(getattr(new, name) for name in TENSOR_HOOKS):
+                raise self._error(
+                    "leaves a hook on a tensor that it is given", "Do that outside it."
+                )
             if (new.shape, new.dtype) != (tensors[index].shape, tensors[index].dtype):
                 raise self._error("changes a tensor's shape or dtype in place", "Make a new one.")
             if version(new) != count or not _is_same(new.detach(), tensors[index]):
                 written.append([index, encoder.add(new.detach() if new.grad_fn is node else new)])
         code = encoder.code(result, has_text=True)
         stores = [each for path, one in held for each in _stores(path, one, encoder)]
+        changed["views"] = _views(given, encoder.tensors, {result for _, result in written})
         return encoder, encoder.form(result=code, written=written, stores=stores, **changed)
 
     @contextlib.contextmanager
-    def _watching(self, reach: Reach) -> Iterator[dict[str, Any]]:
-        """Generators and arrays change in place, and go back unless the run commits."""
+    def _watching(self, reach: Reach, given: list[Tensor]) -> Iterator[dict[str, Any]]:
+        """Generators, arrays and logs' tensors change in place, and go back if the run fails."""
         defaults = [torch.default_generator]
         if self.device.type == "cuda":
             defaults.append(torch.cuda.default_generators[self.device.index])
         generators = [*defaults, *_SHARED_GENERATORS, *reach.generators]
-        arrays = {path: reach.objects[path].copy() for path in reach.arrays}
+        limit = _SMALL_BYTES if self.form else _LARGE_BYTES
+        known, own = self.form["arrays"] if self.form else (), set(map(id, given))
+        watched = [p for p in reach.arrays if reach.objects[p].nbytes <= limit or p in known]
+        arrays = {path: reach.objects[path].copy() for path in watched}
+        loose = (reach.objects[path] for path in reach.tensors if path not in self.slots)
+        logged = [(t.data, t.data.clone()) for t in loose if id(t) not in own]
         undo, states, changed = self.journal.undo, draws.states(generators), dict[str, Any]()
         assert undo is not None
         self.states: list[Any] = (self.repeats.states if self.repeats else states)[: len(defaults)]
@@ -242,6 +258,7 @@ class Forward(Body):
                 p for p, old in arrays.items() if old.tobytes() != reach.objects[p].tobytes()
             ]
             undo += [functools.partial(np.copyto, reach.objects[p], arrays[p]) for p in written]
+            undo.append(functools.partial(_put_back, logged))
             changed.update(is_random=bool(drawn), arrays=written)
             if self.repeats:
                 draws.set_states(defaults, states[: len(defaults)])
@@ -351,6 +368,24 @@ def _stores(path: str, held: Held, encoder: Encoder) -> Iterator[list[Any]]:
         is_longer = len(changes) > len(old) and all(map(operator.is_, changes, old))
         items = encoder.code(changes[len(old) :] if is_longer else changes)
         yield [path, "more" if is_longer else "all", encoder.code(None), items]
+
+
+def _put_back(copies: list[tuple[Tensor, Tensor]]) -> None:
+    for tensor, old in copies:
+        if tensor.layout is torch.strided and not _is_same(tensor, old):
+            tensor.copy_(old)
+
+
+def _views(given: list[Tensor], results: list[Tensor], skipped: set[int]) -> list[list[int]]:
+    """The pairs that share memory, by their places among the inputs followed by the results."""
+    groups: dict[int, list[tuple[int, Tensor]]] = {}
+    pairs = []
+    for index, each in enumerate([*given, *results]):
+        if index - len(given) not in skipped and each.numel():
+            group = groups.setdefault(each.untyped_storage().data_ptr(), [])
+            pairs += [[i, index] for i, other in group if overlap(other, each) != []][:1]
+            group.append((index, each))
+    return pairs
 
 
 def _own(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 
 from spmd._torch import tracing
 from spmd._torch.disable import MARKING_CODE, marked_cell
+from spmd._torch.ops import is_view
 from spmd.capture.aten.arithmetic import Arithmetic
 from spmd.capture.aten.builder import CPU
 from spmd.capture.aten.rng import RngTracker
@@ -23,7 +24,7 @@ from spmd.capture.eager.reach import Reach, get, put
 from spmd.capture.origins import Retrace, calling_frame
 from spmd.capture.python import mutations
 from spmd.capture.python.object_tracker import ObjectTracker
-from spmd.capture.python.proxies import OpaqueProxy
+from spmd.capture.python.proxies import ListsProxy, OpaqueProxy
 from spmd.capture.python.reads import MISSING, is_ours
 from spmd.capture.python.scalars import Scalar
 from spmd.capture.python.side_effects import SideEffects, TemplateScanner
@@ -67,6 +68,13 @@ class _Scanner(TemplateScanner):
             return id(value)
         return None if issubclass(type(value), tuple) else super().persistent_id(value)
 
+    def _refuse(self, kind: str, where: str = "") -> None:
+        self._origins.refuse(
+            f"cannot run {self._what} as it is, since it is, or is given, {kind}",
+            "Mark a function that is defined outside the step, and pass it tensors, modules and "
+            "plain data. For an autograd.Function, mark a function that calls its `apply`.",
+        )
+
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module(*args, **kwargs)
@@ -91,6 +99,7 @@ class Escapes:
         self._by_status: dict[Any, Forward] = {}
         self._has_returned = False
         self._refusal: TraceError | None = None
+        self._outdated: list[tuple[fx.Node, fx.Node, TraceError]] = []  # a view, and a later write
         tracker.marked = functools.partial(_Marked, self)
 
     def marking(self, original: Any, context: Any, fn: Any) -> Any:
@@ -132,6 +141,8 @@ class Escapes:
         if type(value) in (Scalar, _Object):
             return MISSING
         found = self._tracker.known.get(id(value))
+        if found and type(lists := found[1]) is ListsProxy and lists.stored.keys() - found[0].value:
+            lists.touched()  # a run would find lists that are not there yet
         return value if found is None or isinstance(value, Tensor | tuple) else found[0].value
 
     def _obstacle(self, key: Hashable) -> str | None:
@@ -157,6 +168,9 @@ class Escapes:
         """Called when the step has returned."""
         if self._refusal is not None:
             self._origins.stop(self._refusal)
+        for view, write, error in self._outdated:
+            if _is_read_after(view, write):
+                self._origins.stop(error)
         self._has_returned = True
 
     def learn_from(self, error: Exception) -> bool:
@@ -202,8 +216,7 @@ class Escapes:
         scanner = _Scanner(template, self._tracker.known, self._origins)
         scanner.holes = {}
         with self._tracker.reading():
-            what = f"the arguments of {_name(call)}"
-            scanner.add((call, [each[1:] for each in changes]), what, lambda value: 0)
+            scanner.add((call, [each[1:] for each in changes]), _name(call), lambda value: 0)
             template.reads |= {id(each[0]): each[0] for each in changes}
             template.proxies += [*scanner.holes.values(), *(each[0] for each in changes)]
             copier.shared = {id(each): each for each in template.proxies}
@@ -291,6 +304,9 @@ class Escapes:
         for index, result in form["written"]:
             if results[result].requires_grad:
                 tensors[index].copy_(results[result])
+        for pair in form["views"]:
+            source, view = ([*tensors, *results][index] for index in pair)
+            self._keep_apart(source, view, pair[0] < len(tensors), forward.name)
         leaves: Any = {
             "input": tensors.__getitem__,
             "tensor": results.__getitem__,
@@ -308,6 +324,21 @@ class Escapes:
         for store in stores:
             _store(*store)
         return result
+
+    def _keep_apart(self, source: Tensor, view: Tensor, is_input: bool, name: str) -> None:
+        """The graph has a copy of a view that the function gave, so no write may show in both."""
+        first, second = (self._recorder.view(each).storage for each in (source, view))
+        node: Any = second.value
+
+        def on_write(matters: bool) -> None:
+            what = f"writes to memory that a view from {name}, which runs as it is, shares"
+            error = self._origins.error(what, "Have that function return the view's clone().")
+            if matters:
+                self._refusal = self._refusal or error
+            self._outdated.append((node, next(iter(reversed(node.graph.nodes))), error))
+
+        first.on_write.append(functools.partial(on_write, not is_input))
+        second.on_write.append(functools.partial(on_write, True))
 
     def _owner(self, reach: Reach, path: str, kind: str) -> Any:
         is_globals = kind == "global"
@@ -334,6 +365,10 @@ def _name(call: Call) -> str:
     name = getattr(fn, "__qualname__", type(fn).__name__)
     is_module = args and isinstance(args[0], nn.Module) and "call" in getattr(fn, "__name__", "")
     return type(args[0]).__name__ if is_module else name.rpartition("<locals>.")[2]
+
+
+def _is_read_after(node: fx.Node, write: fx.Node) -> bool:
+    return any(u > write or (is_view(u.target) and _is_read_after(u, write)) for u in node.users)
 
 
 def _store(owner: Any, kind: Any, key: Any, value: Any) -> None:
@@ -375,7 +410,9 @@ class _Site:
         self._line = forward.line + EAGER_RESULTS
 
     def _emit(self, op: Any, body: eager.Body, tensors: Any, sizes: Any) -> list[fx.Node]:
-        with self._recorder.editing() as builder:
+        # Inside an `autograd.Function` grad mode is off, which would pass for the update.
+        is_forward = self._forward.has_grad and not self._escapes._origins.backward_depth
+        with torch.set_grad_enabled(is_forward), self._recorder.editing() as builder:
             values = [self._recorder.value(each) for each in tensors]
             items = builder.call(op, values, sizes, body.key)
         items[0].args[0].meta.update(eager=True, costly=True)
@@ -418,6 +455,10 @@ class _Site:
         self._escapes._by_status[items[0]], self._tensors = forward, tensors
         assert forward.form is not None
         for index, result in forward.form["written"]:
+            storages = [self._recorder.view(each).storage for each in tensors]
+            if storages.count(storages[index]) > 1:  # it wrote to a copy of each
+                what = f"gives {forward.name} several views of one tensor, and it writes to one"
+                self._escapes._origins.refuse(what, "Pass that tensor alone, or pass clones.")
             if not forward.form["tensors"][result][3]:
                 with self._recorder.editing():
                     self._recorder.write(tensors[index], items[1 + result])

@@ -41,7 +41,6 @@ _PARTS = {
 }
 _CONSUMED = Iterator, queue.Queue, queue.SimpleQueue
 _LONG = 1000  # a longer container is data, whose items are not searched
-_LARGE_BYTES = 2**20  # and so is a larger array
 
 
 class Step(NamedTuple):
@@ -212,8 +211,7 @@ class Reach:
         elif isinstance(value, GENERATORS):
             self.generators.append(value)
         elif isinstance(value, np.ndarray):
-            is_numbers = value.dtype != object and value.flags.writeable
-            self.arrays += [path] * (is_numbers and value.nbytes <= _LARGE_BYTES)
+            self.arrays += [path] * (value.dtype != object and value.flags.writeable)
         elif isinstance(value, torch.optim.Optimizer):
             self.has_optimizer = True
         elif isinstance(value, _CONSUMED):

@@ -198,7 +198,7 @@ def _type(value: Any, /, *rest: Any, **options: Any) -> Any:
         return type(value, rest[0], home | rest[1], **options)
     if type(value) is Scalar:
         value.expr.typed = not value.expr.measured
-    if type(value) in (Scalar, OpaqueProxy, AppendProxy):
+    if type(value) in (Scalar, OpaqueProxy, AppendProxy, ListsProxy):
         return value.__class__
     return _NUMBERS.get(type(value), type(value))
 

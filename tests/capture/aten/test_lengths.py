@@ -97,6 +97,16 @@ def test_a_sequence_packed_outside_with_dropout_and_other_forms_of_ctc():
         oracle.assert_same(oracle.snapshot(ours), oracle.snapshot(theirs))
 
 
+def test_a_hook_on_the_packed_data_takes_effect():
+    def step(rnn, x):
+        packed = pack_padded_sequence(x.requires_grad_(), [3, 2])
+        packed.data.register_hook(lambda grad: -grad)
+        return torch.autograd.grad(rnn(packed)[1].sum(), x)
+
+    rnn = nn.RNN(2, 2).double()
+    oracle.check(step, lambda: [rnn], lambda call, _: [oracle.randn(call, 3, 2, 2)], calls=1)
+
+
 def test_a_bad_length_raises_and_changes_nothing():
     objects, (x, _, targets) = build(), batch(0, 0)
     before = oracle.snapshot(objects)

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 
 import numpy as np
 import pytest
@@ -230,6 +230,84 @@ def test_every_way_to_mark_and_what_stays_traced():
     assert "aten.cos" in seen[-1] and seen[-1].count("spmd_eager") == 7
 
 
+@disable
+def remember(bank, table, metrics, x):
+    bank.append(torch.tensor(x.numpy()))
+    for each in bank:
+        each.mul_(0.5)
+    table[0] += x.numpy().sum()
+    metrics["sum"].append(float(table[0]))
+
+
+def test_writes_to_logs_and_large_arrays_happen_once():
+    def step(bank, table, metrics, x):
+        metrics["sum"].append(x.sum().item())
+        remember(bank, table, metrics, x)
+
+    def run(step):
+        bank, table, metrics = [], np.zeros(2**18), defaultdict(list)
+        for call in range(4):
+            step(bank, table, metrics, randn(call, 2))
+        return snapshot([bank, table[0].item(), metrics])
+
+    assert_same(run(spmd.compile(backend="eager")(step)), run(step))
+
+
+@disable
+def picky(layer, x, kind):
+    if (kind := kind.numpy().max()) == 1:
+        raise ValueError("a bad batch")
+    return layer(x), "rare" if kind else "usual"
+
+
+@disable
+def largest(model, kind):
+    found = max(p.grad.numpy().max() for p in model.parameters())
+    return float(found), "rare" if kind.numpy().max() == 3 else "usual"
+
+
+def test_one_rank_alone_fails_or_meets_a_new_result(ranks):
+    def step(model, opt, x, y, kind):
+        loss = F.mse_loss(model[1:](picky(model[0], x, kind)[0]), y)
+        loss.backward()
+        with torch.no_grad():
+            found = largest(model, kind)
+        opt.step()
+        opt.zero_grad()
+        return loss, found
+
+    def job():
+        def build():
+            return oracle.with_sgd(momentum=0)
+
+        def batch(call, rank):
+            return *regression(call, rank), torch.tensor([[2, 3, 0][call] * rank])
+
+        mode, objects = MODES["fully_shard"](), build()
+        compiled = spmd.compile(parallel_mode=mode, backend="eager")(step)
+        with pytest.raises(ValueError, match="a bad batch"):
+            compiled(*objects, *regression(0, 0), torch.tensor([mode.data_rank]))
+        assert_same(snapshot(objects), snapshot(build()))
+        check(step, build, batch, mode=mode, calls=3)
+
+    ranks(2).run(job, deadline=60)
+
+
+def test_views_that_a_write_would_join_are_refused():
+    head = disable(lambda x: x[: x.numpy().size // 2])
+    shift = disable(lambda a, b: a.add_(b.numpy().sum()) is None)
+
+    def late(x):
+        view = head(x)
+        x.zero_()
+        return view.sum()
+
+    for step in (lambda x: head(x).zero_(), late, lambda x: shift(x[:1], x)):
+        with pytest.raises(spmd.TraceError, match=r"(?s)view.*test_escapes.py:\d+ in .*clone"):
+            spmd.compile(backend="eager")(step)(torch.ones(4))
+    check(lambda x: head(x).sum() + x.mul_(2), list, lambda call, _: [randn(call, 4)], calls=2)
+
+
 def refusals():
     @disable
     def summed(x):
@@ -243,7 +321,15 @@ def refusals():
     array, squared = disable(lambda x: x.numpy()), disable(lambda x: x * x * x.detach().numpy()[0])
     counter = itertools.count()
     advance = disable(lambda x: x + next(counter))
+
+    @disable
+    def hooked(x):
+        x.register_hook(torch.neg)
+        return x.detach().numpy().sum()
+
     cases = {
+        "leaves a hook": lambda x: hooked(x.requires_grad_() * 2),
+        "defined outside the step": lambda x: disable(lambda: x.numpy())(),
         "uses an iterator": lambda x: advance(x),
         "calls a collective": lambda x: summed(x),
         "Mark a smaller part": lambda x: learn(x),

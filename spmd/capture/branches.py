@@ -49,9 +49,11 @@ aten = torch.ops.aten
 
 _MAX_GUESSES = 32  # from other turns of a loop, which a guess alone would never leave
 _MAX_TESTS = 64  # of one list's elements. After that the whole list is one value.
+_MAX_COLUMNS = 8  # of a table of sizes. A wider one, as of tokens, would never come again.
 _FIRST_FAULT = 1 - 2**62  # no test or count has such a value
 _LOCAL = (Role.BATCH, Role.ARGUMENT, Role.TENSOR)
 _COUNTING = (aten.sum.default, aten.sum.dim_IntList, aten.nonzero.default)
+_PICKING = (aten.select.int, aten.clone.default, aten.detach.default, aten.alias.default)
 _LBFGS = inspect.getfile(torch.optim.LBFGS)
 OTHER_BRANCH = "a value that Python follows changed, at "
 EAGER_RESULTS = "  (the shapes or gradients of marked code)"  # ends the line of such a check
@@ -155,6 +157,8 @@ class Branches:
         self._is_testing = False
         self._places: dict[Any, set[Hashable]] = defaultdict(set)  # that made each symbol
         self._reals: dict[fx.Node, Any] = {}
+        self._checked: dict[fx.Node, Any] = {}  # joined tensors that were read, and what follows
+        self._picked: dict[fx.Node, fx.Node] = {}  # the first entry read of each joined table
         self._sources: dict[fx.Node, tuple[Any, bool]] = {}
         self._early: list[fx.Node] = []
 
@@ -239,7 +243,7 @@ class Branches:
         return self.value(expr) if self._is_fixed(self._tables(tensors)[0]) else None
 
     def _tables(self, values: Sequence[Any]) -> tuple[set[str] | None, bool]:
-        """The paths of the rank's own tensors of whole numbers that the values follow from, if
+        """The paths of the call's tensors of whole numbers that the values follow from, if
         from nothing else. Also whether the values count elements, and so are no entries of those.
         """
         with self._recorder.editing() as builder:
@@ -255,10 +259,14 @@ class Branches:
                 return None, False
             counts |= dtype is torch.bool or node.target in _COUNTING
             inputs += [node] * (node.op == "placeholder")
-        local = self._local_inputs()
-        reads: list[Any] = [local[each][0] if each in local else None for each in inputs]
+        local = {node: source for node, (source, _) in self._local_inputs().items()}
+        reads: list[Any] = [*map((local | self._batch_reads()).get, inputs)]
         is_local = all(isinstance(each, Read) for each in reads)
         return {each.path for each in reads} if is_local else None, counts
+
+    def _batch_reads(self) -> dict[fx.Node, Read]:
+        given = self._inputs.given.values()
+        return {each.node: each.read for each in given if each.where.role is Role.BATCH}
 
     def _is_fixed(self, tables: set[str] | None) -> bool:
         """Once one size in a table must be a constant, a symbol for another would save no program,
@@ -335,7 +343,30 @@ class Branches:
             self._origins.refuse(READS_A_VALUE, USE_WHERE)
         with self._recorder.editing() as builder:
             node = builder.node(self._recorder.value(tensor))
+        if not is_truth:
+            self._note_entry(node)
         return self._learn(node, is_truth)
+
+    def _note_entry(self, node: fx.Node) -> None:
+        """Each entry that Python needs of a joined table would cost a trace and a probe, so from
+        the second on, the whole table is checked at once."""
+        table: Any = node
+        while table.target in _PICKING:
+            table = table.args[0]
+        read = self._batch_reads().get(table) if table.op == "placeholder" else None
+        if read is None or table in self._checked or table in self._local_inputs():
+            return
+        val = table.meta["val"]
+        if not self._outcomes or self._outcomes.is_plan or val.is_floating_point():
+            return
+        if not all(type(size) is int and size <= _MAX_COLUMNS for size in val.shape[1:]):
+            return
+        self._hints.sized.add(read.path)  # symbols for its other entries only slow the trace
+        if self._picked.setdefault(table, node) is not node:
+            value, shape = self._learn(table, is_truth=False), [*map(int, val.shape)]
+            with self._recorder.editing(), tracing.real_tensors():
+                real = torch.tensor(value, dtype=val.dtype, device=val.device)
+                self._checked[table] = real.view(shape)
 
     def _learn(self, node: fx.Node, is_truth: bool) -> list[int]:
         outcomes = self._outcomes
@@ -357,6 +388,8 @@ class Branches:
                 self._early.append(node)
                 self.path.early.append(Check(key, line, value))
                 outcomes.known.update({key: value} if outcomes.is_plan else {})
+                return value
+            if (value := self._implied(node)) is not None:
                 return value
             value = outcomes.known.get(key)
             if value is not None and key in outcomes.unsteady:
@@ -420,15 +453,19 @@ class Branches:
         sources = self._local_inputs() if inputs else {}
         if not inputs <= sources.keys() or not all(map(_is_local, set(needed) - inputs)):
             return None
-        with tracing.real_tensors():
-            for each in sorted(needed):
-                if each in inputs:
-                    self._sources[each] = sources[each]
-                    self._reals[each] = _real(*sources[each])
-                else:
-                    args, kwargs = fx.map_arg((each.args, each.kwargs), self._reals.__getitem__)
-                    self._reals[each] = plainly(lambda: each.target(*args, **kwargs))  # type: ignore[operator]  # noqa: B023
-            return list(map(int, self._reals[node].flatten().tolist()))
+        self._sources |= {each: sources[each] for each in sorted(inputs)}
+        return _evaluate(node, needed, sources, self._reals)
+
+    def _implied(self, node: fx.Node) -> list[int] | None:
+        """The node's elements, if they follow from tensors that the graph has checked whole. A
+        check of its own could never fail, and would cost a trace and a probe."""
+        if not self._checked:
+            return None
+        needed = list(ancestors(node, stop=self._checked.__contains__))
+        sources = {each: (real, False) for each, real in self._recorder.constants.items()}
+        if not all(n in sources if n.op == "placeholder" else _is_local(n) for n in needed):
+            return None
+        return _evaluate(node, needed, sources, self._checked)
 
     def _local_inputs(self) -> dict[fx.Node, tuple[Any, bool]]:
         given = self._inputs.given.values()
@@ -478,7 +515,21 @@ class Branches:
         if path.early:
             path._test = tracing.graph_module(graph)
         self._reals.clear()
+        self._checked.clear()
         return path
+
+
+def _evaluate(
+    node: fx.Node, needed: list[fx.Node], sources: dict[fx.Node, Any], reals: dict[fx.Node, Any]
+) -> list[int]:
+    with tracing.real_tensors():
+        for each in sorted(needed):
+            if each.op == "placeholder":
+                reals[each] = _real(*sources[each])
+            else:
+                args, kwargs = fx.map_arg((each.args, each.kwargs), reals.__getitem__)
+                reals[each] = plainly(lambda: each.target(*args, **kwargs))  # type: ignore[operator]  # noqa: B023
+        return list(map(int, reals[node].flatten().tolist()))
 
 
 def _is_local(node: fx.Node) -> bool:

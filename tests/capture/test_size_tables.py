@@ -1,5 +1,7 @@
 """Sizes that a step reads from a tensor of its batch, as of each picture's height and width."""
 
+from unittest import mock
+
 import torch
 import torch.nn.functional as F
 
@@ -77,3 +79,27 @@ def test_an_index_may_be_a_sequence_of_single_numbers_in_tensors():
         return randn(call, 4, 6), torch.tensor([[call, 1], [2, call]])
 
     check(step, batch=batch, calls=3)
+
+
+def _pictures_of_joined_batches():
+    def step(model, opt, x, grid):
+        y = model(x)
+        for height, width in grid.tolist():
+            y = y + torch.arange(height * width).view(height // 2, -1).sum() / 100
+            y = y * len(range(height)) / 4
+        for row in grid:
+            y = y + len(torch.ones(row.prod()).unbind()) / 10
+        return _update(opt, y.square().mean())
+
+    def batch(call, rank):
+        return randn(call + rank, 4, 6), torch.tensor([[2, 2 + rank], [4, 3 + call * rank]])
+
+    traces, run = [], trace._Trace.run
+    with mock.patch.object(trace._Trace, "run", lambda self: (traces.append(0), run(self))[1]):
+        check(step, batch=batch, calls=2)
+    return len(traces)
+
+
+def test_what_follows_from_a_joined_table_that_was_read_takes_no_more_traces(ranks):
+    # Each call has one for the first entry, the table and the step. One finds that it is a table.
+    assert max(ranks(2).run(_pictures_of_joined_batches)) <= 2 * 3 + 1

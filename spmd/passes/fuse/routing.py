@@ -130,7 +130,8 @@ def _indexing(node: fx.Node, index: fx.Node) -> tuple[str, Any, Any]:
     and the rows that it writes there."""
     call = Call(node)
     is_index = [each is index for each in call.operands]
-    if is_index[:2] != [False, True] or any(is_index[2:]) or call.get("dim", 0) != 0:
+    is_first = call.get("dim", 0) == 0 and len(call.get("indices", [index])) == 1
+    if is_index[:2] != [False, True] or any(is_index[2:]) or not is_first:
         raise _NoMatch(node)
     if call.name in ("index", "index_select") and len(is_index) == 2:
         return "read", call.operands[0], None

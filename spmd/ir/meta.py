@@ -98,6 +98,7 @@ class NodeMeta(TypedDict, total=False):
     sharding: tuple[Any, ...]  # verifier. The value's placement on each mesh dimension.
     reshard: Any  # partition, pipelining. On a `reshard` node, until it is lowered.
     purpose: Purpose  # passes, cost. What a collective moves.
+    even_numel: int  # passes. What a collective would move if the other axes' shards were even.
     shares_work: Literal[True]  # passes. On a sum between tensor-parallel layers.
     moves_tokens: Literal[True]  # passes, pipelining. On a context group's, of activations.
     accumulates: Literal[True]  # lowering, cost. It makes a total of a gradient's shards.

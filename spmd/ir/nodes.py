@@ -34,6 +34,13 @@ def nbytes(node: fx.Node) -> int:
     return int(value.numel() * value.dtype.itemsize)
 
 
+def even_bytes(collective: fx.Node) -> int:
+    """The size of its whole tensor, by which ranks with uneven shards can make equal choices."""
+    if "even_numel" not in collective.meta:
+        return max(nbytes(collective), nbytes(collective.all_input_nodes[0]))
+    return int(collective.meta["even_numel"] * collective.meta["val"].dtype.itemsize)
+
+
 def dtype_and_device(node: fx.Node) -> tuple[torch.dtype, torch.device]:
     return node.meta["val"].dtype, node.meta["val"].device
 

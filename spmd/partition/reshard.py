@@ -132,6 +132,9 @@ class _Lowering:
         self._sharding = with_placement(self._sharding, axis, self._spec.target[axis])
         self._apply(op, *args, shape=shape)
         self._value.meta.update(purpose=self._spec.purpose, owner=self._spec.owner)
+        if self._spec.purpose != "activation" and type(numel := product(self._spec.shape)) is int:
+            pieces = math.prod(len(shard.sizes) for _, shard in shards(self._placements))
+            self._value.meta["even_numel"] = numel // pieces
         if self._axes[axis].strategy.context and self._spec.purpose == "activation" and self._shape:
             self._value.meta["moves_tokens"] = True
         is_sum = op in (collectives.all_reduce, collectives.reduce_scatter)

@@ -1,6 +1,8 @@
 """`ExpertParallel`, and routing under the other modes, equal one device."""
 
+import functools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 import spmd
 from spmd import ExpertParallel, Hybrid, PipelineParallel
 from spmd.backends import eager
+from spmd.backends.inductor import _compile
 from spmd.backends.routed import outline_routed
 from spmd.ir import collectives, routing
+from spmd.passes.context import Context
 from tests import oracle
 from tests.modes import mixtures
 from tests.modes.mixtures import by_hand, in_turn, tokens
@@ -108,9 +112,19 @@ def test_accumulation_and_checkpointing_exchange_counts_once_for_each_forward_pa
     ranks(2).run(job)
 
 
-def test_the_shared_expert_runs_while_tokens_travel(ranks):
+def test_the_shared_expert_runs_while_tokens_travel_and_one_kernel_takes_all_that_arrive(ranks):
     def job():
-        check(build=lambda: plain_sgd(by_hand()), mode=ExpertParallel(), backend=(g := Graphs()))
+        g, counts = Graphs(), set()
+
+        def backend(gm, inputs):
+            """Inductor compiles only the first run of ops on the rows, to be quick."""
+            run, unit = g(gm, inputs), g.units[0]
+            kernel = _compile(unit.gm, unit.inputs, unit.label)
+            unit.kernel = lambda args: counts.add(args[0]) or kernel(args)
+            return run
+
+        check(build=lambda: plain_sgd(by_hand()), mode=ExpertParallel(), backend=backend)
+        assert len(counts) > 1
         beside = {}
         for start in (n for n in g[-1] if n.target in collectives.READ_IN_FLIGHT):
             (wait,) = (user for user in start.users if user.target is collectives.wait)
@@ -216,7 +230,7 @@ def test_with_the_other_modes(ranks):
         split = {"1": spmd.pipelining.SplitPoint.BEGINNING}
         _fail_everywhere(Hybrid(PipelineParallel(2, split_spec=split), ExpertParallel()))
         build = lambda: plain_sgd(by_hand({"count": 4}))  # noqa: E731
-        plan = dict.fromkeys(["*.router", "*.shared", "1"], "replicate")
+        plan = {"*.router": "replicate"}  # the ranks do not divide the last layer's features
         mode = Hybrid(ExpertParallel(), spmd.TensorParallel(2, plan=plan))
         model, _ = check(build=build, mode=mode, calls=2)
         assert model[0].up.to_local().shape == (2, 6, 2)
@@ -225,6 +239,19 @@ def test_with_the_other_modes(ranks):
         assert model[0].up.to_local().shape == (1, 6, 4)
 
     ranks(4).run(job, deadline=120)
+
+
+def test_ranks_with_uneven_shares_of_the_experts_make_the_same_buckets(ranks):
+    def step(*args):
+        oracle.train(*args)  # the loss is each data-parallel group's own
+
+    def job():
+        mode = Hybrid(spmd.DataParallel("fully_shard"), ExpertParallel(2))
+        small = functools.partial(Context, bucket_bytes=1, gather_bytes=600)
+        with mock.patch("spmd.runtime.compiler.Context", small):
+            check(step, lambda: plain_sgd(by_hand({"count": 3}, {"count": 5})), mode=mode, calls=2)
+
+    ranks(4).run(job)
 
 
 def test_a_checkpoint_passes_to_another_mode_and_back(ranks, tmp_path):
@@ -253,6 +280,22 @@ def test_dropout_within_the_experts_is_drawn_for_the_rows_that_arrive(ranks):
         assert len({step(model, opt, x, y).item() for _ in range(3)}) == 3
 
     ranks(2).run(job)
+
+
+def test_the_order_as_an_index_of_columns_is_not_taken_for_a_dispatch():
+    class Crossed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(oracle.randn(0, 3, 6, 6))
+
+        def forward(self, x):
+            experts, order = x[:, :3].argmax(1).sort(stable=True)
+            ends = experts.float().histc(3, 0, 3).cumsum(0, dtype=torch.int32)
+            rows = torch.ops.transformers.grouped_mm_fallback(x[:, order], self.weight, ends)
+            return rows[order.argsort()][:, :3]
+
+    batch = functools.partial(oracle.regression, rows=6)
+    check(build=lambda: plain_sgd(Crossed()), batch=batch, calls=2)
 
 
 def test_torchs_own_grouped_product_is_routed_in_float32():

@@ -15,6 +15,7 @@ from spmd.ir.effects import Effects, drop_dead_nodes, is_collective
 from spmd.ir.nodes import (
     dtype_and_device,
     erase,
+    even_bytes,
     finished,
     insert_finish,
     insert_lowered,
@@ -42,6 +43,10 @@ class _Gradient:
     @property
     def source(self) -> fx.Node:
         return self.chain[0].all_input_nodes[0]
+
+    @property
+    def nbytes(self) -> int:
+        return even_bytes(self.chain[0])
 
 
 @dataclass
@@ -114,7 +119,7 @@ def order_gradients(gm: fx.GraphModule, context: Context) -> None:
 
 
 def _group(gradients: list[_Gradient], context: Context, sharded_model: bool) -> list[_Bucket]:
-    total = sum(nbytes(gradient.source) for gradient in gradients)
+    total = sum(gradient.nbytes for gradient in gradients)
     # Each bucket makes the ranks wait for each other, which is worth it only where memory is short.
     has_budget = context.memory_budget is not None
     least = 2**20 if sharded_model or has_budget else 8 * 2**20
@@ -147,10 +152,10 @@ def _group(gradients: list[_Gradient], context: Context, sharded_model: bool) ->
             buckets.append(bucket)
         bucket.members.append(gradient)
         bucket.deadline = min(bucket.deadline, first)
-        bucket.nbytes += nbytes(gradient.source)
+        bucket.nbytes += gradient.nbytes
     for bucket in buckets:
         # Alike tensors lie together, so that the update treats them as one.
-        bucket.members.sort(key=lambda gradient: nbytes(gradient.source))
+        bucket.members.sort(key=lambda gradient: gradient.nbytes)
     return buckets
 
 

@@ -19,12 +19,12 @@ from spmd.ir.nodes import (
     calls_of,
     dtype_and_device,
     erase,
+    even_bytes,
     group_by,
     insert_finish,
     insert_lowered,
     insert_op,
     move_after,
-    nbytes,
     only_user,
     past_placeholders,
     remake_inputs,
@@ -120,10 +120,10 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     kept = {node for node in gathers if parameter_name(node) in context.choices.kept}
     pinned = [node for node in gathers if "pinned" in node.meta]
     transport = context.transport(str(gathers[0].args[4]), gathers[0].meta["val"].device)
-    total, has_budget = sum(map(nbytes, gathers)), context.memory_budget is not None
+    total, has_budget = sum(map(even_bytes, gathers)), context.memory_budget is not None
     enough = context.gather_bytes or transport.bucket_bytes(total, 2**18, has_budget)
     # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
-    largest, lead = max(gathers, key=nbytes), _lead(gathers, context)
+    largest, lead = max(gathers, key=even_bytes), _lead(gathers, context)
 
     copies: dict[fx.Node, fx.Node] = {}
     last_use: dict[fx.Node, tuple[int, str | None]] = {}
@@ -149,7 +149,7 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
                 with graph.inserting_before(head):
                     copies[node] = graph.node_copy(node, _recast)
                 copies[node].meta["unit"] = unit
-            size += nbytes(node) if then != unit else 0
+            size += even_bytes(node) if then != unit else 0
             last_use[node] = unit, span.phase
         remade = {node: copies[node] for node in used}
         for user in users:
@@ -239,7 +239,7 @@ def gather_updates(gm: fx.GraphModule, context: Context) -> None:
         graph.erase_node(write)
 
     least = 2**18 if context.choices.defer else 2**23  # a forward pass waits for each in turn
-    enough = min(max(sum(map(nbytes, gathers)) // 8, least), _MOST_SHARED_BYTES)
+    enough = min(max(sum(map(even_bytes, gathers)) // 8, least), _MOST_SHARED_BYTES)
     batches: list[list[fx.Node]] = []
     for alike in _by_kind(sorted(gathers, key=targets.__getitem__)):
         size = enough
@@ -248,7 +248,7 @@ def gather_updates(gm: fx.GraphModule, context: Context) -> None:
                 batches.append([])
                 size = 0
             batches[-1].append(node)
-            size += nbytes(node)
+            size += even_bytes(node)
     place = output = graph.output_node()
     for batch in batches:  # each starts before the wait for the one before
         collective, wholes = _collective(batch, context), [targets[node] for node in batch]

@@ -14,7 +14,7 @@ from torch import fx
 from spmd.ir.blocks import block
 from spmd.ir.collectives import Communication, communications
 from spmd.ir.effects import Effects
-from spmd.ir.nodes import finished, phase
+from spmd.ir.nodes import even_bytes, finished, phase
 from spmd.passes.context import Context
 from spmd.passes.lower.parameter_gathers import gathered_values, parameter_name
 from spmd.passes.memory.forecast import excess, forecast
@@ -132,7 +132,7 @@ def selective_gather(gm: fx.GraphModule, context: Context) -> None:
     effects = Effects(gm.graph)
 
     def saving(group: list[Communication]) -> float:
-        nbytes = max(sum(each.nbytes for each in group), 1)
+        nbytes = max(sum(even_bytes(each.node) for each in group), 1)
         again = any(phase(r) == "backward" for each in group for r in effects.readers(each.node))
         # One gather is spared in the backward pass, and one in calls that follow no update.
         return (again + 0.5) * costs[group[0].kind, group[0].group](nbytes) / nbytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -106,19 +107,20 @@ def plan(
 def searched(
     planner: Planner, ranks: int, rows: int, limit: int, most: int, calls: int = 1
 ) -> dict[str, Any]:
-    """The facts of the best layout, with all that fit under `"layouts"`."""
+    """The facts of the best layout, with all that fit under `"layouts"`. `most` are compiled."""
     dry_run, search = planner.dry_run, Search(planner, ranks, rows, limit, calls=calls)
-    best = search.check(most)[0]
+    best = min(search.check(most, math.inf), key=lambda each: each.estimate.seconds)
     mode = best.estimate.layout.mode()
     found = facts(best.summary, dry_run.costs, dry_run.step, mode, [dry_run.build], limit)
     found["_layouts"] = [each.layout for each in search.fitting]
     found["layouts"] = [
         {
             "rows": -(-rows // each.layout.data),
+            "compiled": each.is_compiled,
             "recomputes": each.recomputes,
             "step_seconds": float(each.seconds),
             "peak_bytes": each.peak_bytes,
-            "python": each.layout.code(search.budget_for(each), dry_run.step.options.param_dtype),
+            "python": search.code(each),
         }
         for each in search.fitting
     ]

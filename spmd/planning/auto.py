@@ -133,7 +133,7 @@ class AutoStep(Step):
         # Without a budget, the limit is enforced only to recompute.
         budget = limit if given or recomputes else None
         mode = Pooled(layout) if layout.group > 1 else layout.mode()
-        auto._chosen, auto.choice = (mode, budget), layout.code(budget)
+        auto._chosen, auto.choice = (mode, budget), layout.code(budget, self.options.param_dtype)
         self.builds.append(Build(1, "", {"search": sum(dry_run.build.seconds.values())}))
         if control.rank == 0:
             log.warning("AutoParallel chose %s for %s: %s.", auto.choice, self._name, words)

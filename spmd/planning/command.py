@@ -25,7 +25,7 @@ from spmd.runtime.compiler import Options
 from spmd.runtime.step import Step
 from spmd.runtime.tuning import format_bytes, parse_budget
 
-_MOST_PRINTED = 10  # layouts
+_MOST_PRINTED = 3  # layouts, each of which is compiled first
 
 
 def train_step(model: nn.Module, opt: torch.optim.Optimizer, batch: dict[str, Tensor]) -> Tensor:
@@ -91,7 +91,9 @@ def _plan(options: argparse.Namespace) -> tables.Facts:
     try:
         with planner_for(step, args, None, options.world_size, hardware) as planner:
             limit = budget or planner.dry_run.costs.hardware.usable_memory
-            return searched(planner, options.world_size, rows, limit, 1, options.accumulate)
+            return searched(
+                planner, options.world_size, rows, limit, _MOST_PRINTED, options.accumulate
+            )
     except Exception as error:
         codes = (frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
         if isinstance(error, SpmdError) or train_step.__code__ not in codes:
@@ -104,13 +106,13 @@ def _plan(options: argparse.Namespace) -> tables.Facts:
 
 def _listing(facts: tables.Facts) -> str:
     heads, rows = tables.layout_table(facts)
-    rows = rows[:_MOST_PRINTED]
-    counts = ["Rows", *(str(each["rows"]) for each in facts["layouts"])]
+    shown = [pair for pair in zip(rows, facts["layouts"], strict=True) if pair[1]["compiled"]]
+    rows, counts = [row for row, _ in shown], ["Rows", *(str(each["rows"]) for _, each in shown)]
     head, *lines = aligned([[*row[:-1], n] for row, n in zip([heads, *rows], counts, strict=False)])
     return "\n".join(
         [
             f"{len(facts['layouts'])} layouts are predicted to fit in "
-            f"{format_bytes(facts['limit_bytes'])}. The fastest, by estimate:",
+            f"{format_bytes(facts['limit_bytes'])}. The fastest, once compiled:",
             "",
             head,
             *(f"{line}\n    {row[-1]}" for line, row in zip(lines, rows, strict=True)),
@@ -119,7 +121,7 @@ def _listing(facts: tables.Facts) -> str:
             "",
             "The parameters, their gradients and AdamW's state are stored in the dtype of --dtype.",
             "",
-            f"The leader by estimate, compiled: {Report(facts)}",
+            f"The first: {Report(facts)}",
         ]
     )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from spmd.cost.model import Group
 from spmd.pipelining.schedules import task_lists
+from spmd.planning.recompute import stage_savings
 from spmd.planning.stack import NotRepeated
 from spmd.planning.summary import (
     ACTIVATIONS,
@@ -20,6 +22,7 @@ from spmd.planning.summary import (
     Bytes,
     Collective,
     GraphSummary,
+    Ladder,
     ProgramSummary,
     Span,
     Stage,
@@ -140,20 +143,48 @@ def extended(summary: ProgramSummary, repeat: Repeat) -> ProgramSummary:
 
 
 def extended_pipeline(
-    summary: ProgramSummary, repeats: Sequence[Repeat], schedule: str, mesh: list[Group]
+    summary: ProgramSummary,
+    repeats: Sequence[Repeat],
+    schedule: str,
+    mesh: list[Group],
+    budget: int | None,
 ) -> ProgramSummary:
-    """Each stage of the summary has one block. A new stage is one of those, with it repeated."""
+    """Each stage of the summary has one of the alike blocks. A new stage repeats that of one."""
     tasks = [task for stage in summary.stages for task in stage.tasks]
     if any(max(len(t.receives), len(t.sends)) > (t.microbatch is not None) for t in tasks):
         raise NotRepeated  # a value skips stages, or two stages use one weight
     groups, count = {g.name: g for g in mesh}, 1 + max(task.microbatch or 0 for task in tasks)
-    stages = [_stage(summary.stages[repeat.index], repeat, groups) for repeat in repeats]
+    first, recomputes = repeats[0].index, False
+    stages = [_stage(summary.stages[repeat.index - first], repeat, groups) for repeat in repeats]
     counts = [each for stage in stages for each in stage.state if each.is_count]
     for rank, order in enumerate(task_lists(schedule, len(stages), len(stages), count)):
         stage, turns = stages[rank], [(t.place.kind.name.lower(), t.microbatch) for t in order]
         stage.tasks = _scheduled(stage, rank, turns, groups["pipeline"], len(repeats[rank].into))
         stage.state = [*(each for each in stage.state if not each.is_count), *counts]
-    return replace(summary, mesh=mesh, stages=stages)
+        if budget is not None and (over := stage.peak.sum() - budget) > 0:
+            own = [repeats[rank].block] * len(repeats[rank].into)
+            own += [f"{repeats[rank].path}.{index}" for index in range(first * (rank == 0))]
+            ladders = [summary.ladders.get(name, []) for name in own]
+            stage.tasks, recomputes = _recomputing(stage.tasks, ladders, over), True
+    return replace(summary, mesh=mesh, stages=stages, recomputes=recomputes)
+
+
+def _recomputing(tasks: list[Task], ladders: list[Ladder], over: int) -> list[Task]:
+    last = "weights" if any(task.kind == "weights" for task in tasks) else "backward"
+    changes = [{"forward": 1, last: -1}.get(task.kind, 0) for task in tasks]
+    counts = list(itertools.accumulate(changes))  # of microbatches in flight, after each task
+    saved, graphs, changed = stage_savings(ladders, over, max(counts), 1), {}, []
+    for task, change, count in zip(tasks, changes, counts, strict=True):
+        graph = task.graph
+        if change < 0 and id(graph) not in graphs:
+            factor = 1 + saved.seconds / sum(span.seconds for span in graph.spans)
+            spans = [replace(span, seconds=span.seconds * factor) for span in graph.spans]
+            graphs[id(graph)] = replace(graph, spans=spans)
+        freed = (count + (change < 0)) * saved.nbytes
+        freed -= saved.block_bytes * (task.microbatch is not None)
+        base = task.base - bytes_of(ACTIVATIONS, freed)
+        changed.append(replace(task, graph=graphs.get(id(graph), graph), base=base))
+    return changed
 
 
 def _stage(stage: Stage, repeat: Repeat, groups: dict[str, Group]) -> Stage:

@@ -115,7 +115,9 @@ class DryRun:
         found: dict[str, Ladder] = {}
 
         def note_ladders(gm: fx.GraphModule, context: Context) -> None:
-            found.update(_ladders(gm.graph, context.profiler))
+            found.update(
+                _ladders(Activations(gm.graph, context.loop is not None), context.profiler)
+            )
 
         chosen = [*self.step.tuning.passes, *[note_ladders] * ladders]
         options = planned(self.step.options, self.costs, chosen, budget)
@@ -130,9 +132,8 @@ class DryRun:
         return summary
 
 
-def _ladders(graph: fx.Graph, profiler: Profiler) -> Iterator[tuple[str, Ladder]]:
+def _ladders(activations: Activations, profiler: Profiler) -> Iterator[tuple[str, Ladder]]:
     """What recomputation could save in each region, under the name of its last block."""
-    activations = Activations(graph)
     for region in activations.regions:
         origins = [node.meta["origin"] for node in region.nodes if "origin" in node.meta]
         rungs = activations.ladder(region, profiler.seconds(region.repeatable))

@@ -59,9 +59,19 @@ def _label(node: fx.Node) -> Label | None:
         return ("backward", unit_of(late[0].module)) if late else None
     if node.op != "call_function" or origin is None or node.target is operator.getitem:
         return None
-    if is_collective(node) or is_alias(node):
+    if is_collective(node) or is_alias(node) or _is_gathered(node):
         return None
     return origin.phase, "" if origin.phase == "update" else unit_of(origin.module)
+
+
+def _is_gathered(node: fx.Node) -> bool:
+    """Whether it only lays out a gathered parameter. The backward pass repeats it as it is."""
+    while node.target in (operator.getitem, torch.ops.aten.clone.default) or is_alias(node):
+        if not node.all_input_nodes:
+            return False
+        node = node.all_input_nodes[0]
+    bucket = collectives.collective_of(node)
+    return bucket is not None and bucket.purpose == "parameter"
 
 
 def _spans(graph: fx.Graph) -> list[BlockSpan]:
@@ -142,8 +152,8 @@ class _Reader:
                 parts[owner] += numel * found.nbytes // whole
         about = purpose, self.spans[span].phase, _source(told)
         places = self._at[node], self._at[end], span
-        rest = parts, held, flying, None, dtype_names([found.dtype])
-        return Collective(found.kind, group, found.nbytes, *about, *places, *rest)
+        what, dtype = (found.kind, group, found.nbytes), dtype_names([found.dtype])
+        return Collective(*what, *about, *places, parts, held, flying, dtype=dtype)
 
     def _module(self, node: fx.Node) -> str:
         """A gradient is reduced where the step reads it, outside the module that made it."""

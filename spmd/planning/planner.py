@@ -56,9 +56,17 @@ class Planner:
             yield stack.path(first)
 
     def summarise(
-        self, mode: StrategyMode, ranks: int, rows: Sequence[int] | int, budget: int | None
+        self,
+        mode: StrategyMode,
+        ranks: int,
+        rows: Sequence[int] | int,
+        budget: int | None,
+        whole: bool = True,
     ) -> ProgramSummary:
-        """`rows` is that of each rank's batch, or lists those of the ranks that are joined."""
+        """`rows` is that of each rank's batch, or lists those of the ranks that are joined.
+
+        Unless `whole`, a deep pipeline whose blocks do not repeat raises `NotRepeated`.
+        """
         stack, pipeline = self.stack, _pipeline_of(mode)
         with self.on_ranks(mode, ranks) as placed, warnings.catch_warnings():
             warnings.filterwarnings("ignore", "spmd cannot run")  # the report lists these
@@ -68,12 +76,14 @@ class Planner:
             self.dry_run.step.tuning.check_mode(placed)
             least = _OWN_BUCKET[self.dry_run.costs.hardware.backend]
             is_deep = stack and stack.count > _MOST_WHOLE and stack.block_bytes >= least
-            if stack and is_deep and (stages == 1 or budget is None):
+            if stack and is_deep:
                 try:
                     if pipeline is not None and stages > 1:
-                        return self._deep_pipeline(stack, placed, pipeline, stages, rows)
+                        return self._deep_pipeline(stack, placed, pipeline, stages, rows, budget)
                     return self._deep(stack, placed, rows, budget)
                 except NotRepeated:
+                    if stages > 1 and not whole:
+                        raise
                     log.info("the blocks do not repeat in the step, so all of them are compiled")
             with self.dry_run.trained():
                 return self.dry_run.summarise(self.dry_run.captured(rows), placed, budget)
@@ -99,34 +109,40 @@ class Planner:
         return summary
 
     def _deep_pipeline(
-        self, stack: Stack, mode: Any, pipeline: PipelineParallel, stages: int, rows: list[int]
+        self,
+        stack: Stack,
+        mode: Any,
+        pipeline: PipelineParallel,
+        stages: int,
+        rows: list[int],
+        budget: int | None,
     ) -> ProgramSummary:
-        """Compiles a first, a middle and a last stage, of one block each."""
+        """Compiles a first, a middle and a last stage, of one alike block each."""
         count = pipeline.microbatches or default_count(rows[0], stages)
         is_plain = pipeline.schedule in ("1f1b", "gpipe") and not pipeline.split_spec
-        if not is_plain or rows[0] % count or stack.first or stages > stack.count:
+        if not is_plain or rows[0] % count or stages > stack.count:
             raise NotRepeated
         kept = min(stages, 3)
         with self.shortened(stack, kept) as path:
             captured = self.dry_run.captured(rows)
             if any(event.kind == "split" for event in captured.graph.gm.meta["timeline"]):
                 raise NotRepeated
-            homes = _block_stages(mode, captured, path, kept, stack.count, stages)
-            cuts = {f"{path}.{index}": SplitPoint.BEGINNING for index in range(1, kept)}
+            homes = _block_stages(mode, captured, path, kept, stack, stages)
+            cuts = {f"{path}.{stack.first + i}": SplitPoint.BEGINNING for i in range(1, kept)}
             small = PipelineParallel(
                 kept, microbatches=count, schedule=pipeline.schedule, split_spec=cuts
             )
             small._has_fixed_count = pipeline._has_fixed_count
             ranks = mode.mesh.size() // stages * kept
             with self.on_ranks(_with_pipeline(mode, small), ranks) as placed:
-                summary = self.dry_run.summarise(captured, placed, None)
+                summary = self.dry_run.summarise(captured, placed, None, budget is not None)
         repeats = []
         for stage in range(stages):
             index = 0 if not stage else kept - 1 if stage == stages - 1 else 1
-            held = range(bisect.bisect_left(homes, stage), bisect.bisect_right(homes, stage))
-            repeats.append(Repeat(path, index, held))
+            start, end = (stack.first + bisect.bisect_left(homes, s) for s in (stage, stage + 1))
+            repeats.append(Repeat(path, stack.first + index, range(start, end)))
         mesh = list(mesh_groups(mode).values())
-        summary = extended_pipeline(summary, repeats, pipeline.schedule, mesh)
+        summary = extended_pipeline(summary, repeats, pipeline.schedule, mesh, budget)
         summary.notes = [_note(kept, stack, path)]
         return summary
 
@@ -153,19 +169,22 @@ def _with_pipeline(mode: Any, pipeline: PipelineParallel) -> StrategyMode:
 
 
 def _block_stages(
-    mode: StrategyMode, captured: Captured, path: str, kept: int, count: int, stages: int
+    mode: StrategyMode, captured: Captured, path: str, kept: int, stack: Stack, stages: int
 ) -> list[int]:
-    """The stage that automatic cuts give each of `count` blocks, of which `kept` are traced."""
+    """The stage that automatic cuts give each of the alike blocks, of which `kept` are traced."""
+    count, start = stack.count, stack.first
     gm = StrategyMode.partition(mode, captured.graph.gm).gm
     units = weigh_units(gm, stages=1)
     events = zip(gm.meta["timeline"], units.by_tick[1:], strict=True)
     entered = {event.module: unit for event, unit in events if event.kind == "enter"}
-    first, weights = entered.get(f"{path}.0"), units.weights
-    if first is None or entered.get(f"{path}.{kept - 1}") != first + kept - 1:
+    first, weights = entered.get(f"{path}.{start}"), units.weights
+    if first is None or entered.get(f"{path}.{start + kept - 1}") != first + kept - 1:
         raise NotRepeated
     between = [weights[first + 1]] * (count - 2)
     homes = balance([*weights[: first + 1], *between, *weights[first + kept - 1 :]], stages)
-    is_spread = any(homes[:first]) or min(homes[first + count :], default=stages - 1) < stages - 1
+    is_spread = (
+        any(homes[: first + 1]) or min(homes[first + count :], default=stages - 1) < stages - 1
+    )
     # The first block is cheaper than the rest if nothing before it is trained.
     if is_spread or weights[first] < 0.9 * weights[first + 1]:
         raise NotRepeated

@@ -1,4 +1,4 @@
-"""Lets ranks that each bring their own rows form tensor and pipeline groups."""
+"""Lets ranks that each bring their own rows form tensor, context and pipeline groups."""
 
 from __future__ import annotations
 
@@ -38,11 +38,12 @@ class Pooled(Hybrid):
         super().__init__(*layout.modes())
         self._layout = layout
         self._rows = [1] * layout.group  # of each rank of this group, in the call under way
-        self._member = dist.get_rank() % layout.group
+        self._ranks = next(ranks for ranks in layout.groups if dist.get_rank() in ranks)
+        self._member = self._ranks.index(dist.get_rank())
 
     @functools.cached_property
     def _group(self) -> str:
-        return dist.new_subgroups(self._layout.group)[0].group_name
+        return dist.new_subgroups_by_enumeration(self._layout.groups)[0].group_name
 
     @contextlib.contextmanager
     def pooling(
@@ -72,8 +73,7 @@ class Pooled(Hybrid):
                     f"{_WHY}, but those are not in one proportion: {listed}.\n"
                     f"  Pad to the same rows on all ranks, {_FIX}."
                 )
-            first = control.rank - self._member
-            rows = [list(batch.rows[first : first + self._layout.group]) for batch in batches]
+            rows = [[batch.rows[rank] for rank in self._ranks] for batch in batches]
             self._rows = min((each for each in rows if any(each)), key=sum, default=self._rows)
         with lost_ranks_explained():
             pooled = {

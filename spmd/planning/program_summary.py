@@ -64,10 +64,10 @@ def mesh_groups(mode: ParallelMode) -> dict[str, Group]:
         return {}
     members = getattr(mode, "modes", [mode] * mesh.ndim)
     strategies = mode._strategies(mesh.ndim)
-    is_mixed = sum(each.batches != "same" for each in strategies) > 1
+    is_mixed = sum(each.batches != "same" and not each.experts for each in strategies) > 1
     for dim, (member, strategy) in enumerate(zip(members, strategies, strict=True)):
-        if strategy.context:
-            name = "context"
+        if strategy.context or strategy.experts:
+            name = "context" if strategy.context else "expert"
         elif strategy.batches == "same":
             name = "pipeline" if isinstance(member, PipelineParallel) else "tensor"
         else:

@@ -74,10 +74,10 @@ class GraphSummary:
     def peak(self) -> Bytes:
         return max((span.peak for span in self.spans), key=np.sum, default=self.before)
 
-    def saved_bytes(self) -> dict[str, int]:
+    def saved_bytes(self, kind: int = ACTIVATIONS) -> dict[str, int]:
         """The activations that each block's forward pass leaves behind."""
         changes = np.diff([self.before, *(span.after for span in self.spans)], axis=0)
-        pairs = zip(self.spans, changes[:, ACTIVATIONS].tolist(), strict=True)
+        pairs = zip(self.spans, changes[:, kind].tolist(), strict=True)
         return {span.block: nbytes for span, nbytes in pairs if span.phase == "forward"}
 
     def plus(self, nbytes: Bytes) -> GraphSummary:

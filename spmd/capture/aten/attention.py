@@ -56,6 +56,10 @@ def _as_one_op(
     query, key, value, mask = map(_autocast, (query, key, value, attn_mask))
     if not 0 <= p < 1 or not _fits(query, key, value, mask, is_causal):
         return None
+    if query.is_cpu and (lack := query.shape[3] - value.shape[3]) > 0:  # its kernel has one width
+        wide = F.pad(value, (0, lack))
+        out = _as_one_op(query, key, wide, mask, p, is_causal, scale=scale, enable_gqa=enable_gqa)
+        return None if out is None else out[..., :-lack].contiguous()
     # The CPU has no kernel with dropout, so there the op takes the mask that plain maths draws.
     own_p = 0.0 if query.is_cpu else float(p)
     if not (unmasked := fused_kernels(query, key, value, None, own_p, is_causal, enable_gqa)):

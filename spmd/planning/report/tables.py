@@ -143,21 +143,23 @@ def summary(facts: Facts) -> list[tuple[str, str]]:
 
 
 def layout_table(facts: Facts) -> Table:
-    heads = ["Step", "Peak", "Data", "Sharded", "Pipeline", "Tensor", "Recompute", "Python"]
+    heads = ["Step", "Peak", "Data", "Sharded", "Pipeline", "Expert", "Context", "Tensor"]
     rows = [
         [
             format_seconds(each["step_seconds"]),
             format_bytes(each["peak_bytes"]),
             str(layout.data),
-            f"{layout.shards} {layout.style}" if layout.shards > 1 else "no",
+            f"{layout.shards * layout.expert * layout.context} {layout.style}"
+            if layout.style != "replicate"
+            else "no",
             f"{layout.stages} x {layout.microbatches}" if layout.stages > 1 else "no",
-            str(layout.tensor) if layout.tensor > 1 else "no",
+            *(str(n) if n > 1 else "no" for n in (layout.expert, layout.context, layout.tensor)),
             "yes" if each["recomputes"] else "no",
             each["python"],
         ]
         for each, layout in zip(facts["layouts"], facts["_layouts"], strict=True)
     ]
-    return heads, rows
+    return [*heads, "Recompute", "Python"], rows
 
 
 def title(facts: Facts) -> str:

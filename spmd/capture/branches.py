@@ -266,7 +266,9 @@ class Branches:
 
     def _batch_reads(self) -> dict[fx.Node, Read]:
         given = self._inputs.given.values()
-        return {each.node: each.read for each in given if each.where.role is Role.BATCH}
+        return {
+            each.node: each.read for each in given if each.node and each.where.role is Role.BATCH
+        }
 
     def _is_fixed(self, tables: set[str] | None) -> bool:
         """Once one size in a table must be a constant, a symbol for another would save no program,

@@ -66,10 +66,11 @@ def uneven(x):
     return whole.tolist(), swapped.tolist(), part.tolist()
 
 
-def test_every_collective_is_as_in_the_plain_step(ranks):
+@pytest.mark.parametrize("style", ["replicate", "fully_shard"])
+def test_every_collective_is_as_in_the_plain_step(ranks, style):
     def job():
         warnings.simplefilter("ignore", FutureWarning)
-        rank, step = dist.get_rank(), compiled(every_collective)
+        rank, step = dist.get_rank(), compiled(every_collective, spmd.DataParallel(style))
         for call, rows in enumerate([4, 4, 5, 6]):
             x = randn(2 * call + rank, rows, 3)
             assert_same(snapshot(step(x)), snapshot(every_collective(x)))

@@ -161,6 +161,19 @@ def test_random_steps_with_branches_equal_ddp(ranks, wiring, style, every):
     ranks(2).run(job, deadline=DEADLINE)
 
 
+@settings(max_examples=3)
+@given(st.lists(_PARTS, min_size=1, max_size=3))
+def test_random_steps_with_branches_equal_one_device_in_the_default_mode(ranks, wiring):
+    def build():
+        torch.manual_seed(0)
+        return oracle.with_sgd(Wired(wiring).double(), momentum=0)
+
+    def batch(call, rank):
+        return {"x": randn(2 * call + rank, 2, 6)}, call % 2 == 1
+
+    ranks(2).run(oracle.check, train_unless_steep, build, batch, calls=4, deadline=DEADLINE)
+
+
 TEXT = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 1, "use_cache": False}
 TEXT |= {"bos_token_id": 1, "eos_token_id": 2}

@@ -183,3 +183,21 @@ def test_plain_maths_stays_if_it_was_asked_for():
     seen = models.Seen()
     oracle.check(descend, lambda: oracle.with_sgd(Attend(attend)), sequences, passes=[seen])
     assert not seen
+
+
+def test_values_may_be_narrower_than_keys():
+    def step(model, opt, x):
+        query, key, value = model(x).split([8, 8, 4], -1)
+        out = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        out.view(-1).square().sum().backward()
+        opt.step()
+        opt.zero_grad()
+        return out
+
+    def build():
+        torch.manual_seed(0)
+        return oracle.with_sgd(nn.Linear(3, 20).double(), lr=0.01)
+
+    seen = models.Seen()
+    oracle.check(step, build, lambda call, rank: [oracle.randn(call, 2, 2, 5, 3)], passes=[seen])
+    assert seen

@@ -49,6 +49,7 @@ aten = torch.ops.aten
 
 _MAX_GUESSES = 32  # from other turns of a loop, which a guess alone would never leave
 _MAX_TESTS = 64  # of one list's elements. After that the whole list is one value.
+_FEW_TESTS = 3  # of those, which make no pattern
 _MAX_COLUMNS = 8  # of a table of sizes. A wider one, as of tokens, would never come again.
 _FIRST_FAULT = 1 - 2**62  # no test or count has such a value
 _LOCAL = (Role.BATCH, Role.ARGUMENT, Role.TENSOR)
@@ -176,6 +177,8 @@ class Branches:
             return self._read(expr.args[0], is_truth=False)
         self._tests.update(unknown)
         is_truth = type(expr.value) is bool
+        if is_truth and self._follows_a_pattern(unknown):
+            self._check_sources([each.args[0] for each in unknown])
         if any(each.args[0].is_floating_point() for each in unknown):
             is_tested = is_truth or type(expr.value) is int
         else:
@@ -184,6 +187,32 @@ class Branches:
             return type(expr.value)(self._tested(expr, is_truth))
         value = expr.fn(*map(self._tape.pin, expr.args))
         return bool(value) if is_truth else value
+
+    def _follows_a_pattern(self, lists: list[Expr]) -> bool:
+        """Whether this line tests a list entry by entry, and the outcomes differ."""
+        if not lists or self._outcomes is None or self._outcomes.is_plan:
+            return False
+        place, known = current_place()[0], self._outcomes.known
+        if place not in self._hints.sized and any(self._tests[e] > _FEW_TESTS for e in lists):
+            turns = range(self._passes[place])[-_MAX_TESTS:]
+            if len({known[place, turn][0] for turn in turns if known.get((place, turn))}) > 1:
+                self._hints.sized.add(place)
+        return place in self._hints.sized
+
+    def _check_sources(self, tensors: list[Tensor]) -> None:
+        """Each change in such a pattern would cost a trace and a probe. If it follows from whole
+        numbers in a joined batch, those are checked instead."""
+        paths, local = self._tables(tensors)[0] or (), self._local_inputs()
+        for table, read in self._batch_reads().items():
+            if read.path in paths and table not in local and table not in self._checked:
+                self._check_whole(table, read.path)
+
+    def _check_whole(self, table: fx.Node, path: str) -> None:
+        val = table.meta["val"]
+        value, shape = self._learn(table, is_truth=False, name=path), [*map(int, val.shape)]
+        with self._recorder.editing(), tracing.real_tensors():
+            real = torch.tensor(value, dtype=val.dtype, device=val.device)
+            self._checked[table] = real.view(shape)
 
     def _tested(self, expr: Expr, is_truth: bool) -> int:
         """Raises where Python's maths would have. The one check tells of that too."""
@@ -365,12 +394,10 @@ class Branches:
             return
         self._hints.sized.add(read.path)  # symbols for its other entries only slow the trace
         if self._picked.setdefault(table, node) is not node:
-            value, shape = self._learn(table, is_truth=False), [*map(int, val.shape)]
-            with self._recorder.editing(), tracing.real_tensors():
-                real = torch.tensor(value, dtype=val.dtype, device=val.device)
-                self._checked[table] = real.view(shape)
+            self._check_whole(table, read.path)
 
-    def _learn(self, node: fx.Node, is_truth: bool) -> list[int]:
+    def _learn(self, node: fx.Node, is_truth: bool, name: str = "") -> list[int]:
+        """A check is known by its place in the code, unless it has a `name`."""
         outcomes = self._outcomes
         if outcomes is None:
             what = "branches on a tensor's value, which cannot be known without running the step"
@@ -382,6 +409,7 @@ class Branches:
         if not outcomes.is_plan:
             self._origins.escape()
         place, line = current_place()
+        place = name or place
         key = place, self._passes[place]
         self._passes[place] += 1
         with self._recorder.editing():

@@ -1,5 +1,6 @@
 """Sizes that a step reads from a tensor of its batch, as of each picture's height and width."""
 
+import itertools
 from unittest import mock
 
 import torch
@@ -103,3 +104,24 @@ def _pictures_of_joined_batches():
 def test_what_follows_from_a_joined_table_that_was_read_takes_no_more_traces(ranks):
     # Each call has one for the first entry, the table and the step. One finds that it is a table.
     assert max(ranks(2).run(_pictures_of_joined_batches)) <= 2 * 3 + 1
+
+
+def _runs_of_joined_tokens():
+    def step(model, opt, x, kinds):
+        y = model(x)
+        for row in kinds:
+            for kind, run in itertools.groupby(row.tolist()):
+                y = y * (1 + len(list(run)) / (10 if kind == 0 else 30))
+        return _update(opt, y.square().mean())
+
+    def batch(call, rank):
+        return randn(call + rank, 3, 6), (torch.arange(30).view(3, 10) + call) // (2 + rank) % 2
+
+    traces, run = [], trace._Trace.run
+    with mock.patch.object(trace._Trace, "run", lambda self: (traces.append(0), run(self))[1]):
+        check(step, batch=batch, calls=3)
+    return len(traces)
+
+
+def test_a_loop_over_joined_tokens_takes_no_trace_for_each_change(ranks):
+    assert max(ranks(2).run(_runs_of_joined_tokens)) <= 12  # each call has over 20 changes

@@ -173,5 +173,7 @@ def run_all(parts, sizes, inputs, kernels=None):
 
 def collectives_of(gm):
     """The kind and purpose of each collective."""
-    nodes = [n for n in gm.graph.nodes if n.target in collectives.COLLECTIVES[:4]]
+    nodes = [
+        n for n in gm.graph.nodes if n.target in {*collectives.COLLECTIVES} - {collectives.wait}
+    ]
     return [(node.target.overloadpacket.__name__, node.meta["purpose"]) for node in nodes]

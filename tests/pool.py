@@ -7,6 +7,7 @@ import os
 import tempfile
 import time
 import traceback
+import warnings
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -42,7 +43,8 @@ def _serve(rank, size, join, folder, pipe, group_timeout):
         try:
             fn, args, kwargs = cloudpickle.loads(job)
             torch.manual_seed(0)
-            reply = cloudpickle.dumps((True, fn(*args, **kwargs)))
+            with warnings.catch_warnings():  # a job's filters are its own
+                reply = cloudpickle.dumps((True, fn(*args, **kwargs)))
         except BaseException:
             reply = cloudpickle.dumps((False, traceback.format_exc()))
         pipe.send_bytes(reply)

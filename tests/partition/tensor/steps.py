@@ -86,7 +86,8 @@ class Program:
 
     @property
     def collectives(self):
-        return [n for n in self.part.gm.graph.nodes if n.target in collectives.COLLECTIVES[:4]]
+        starts = {*collectives.COLLECTIVES} - {collectives.wait}
+        return [n for n in self.part.gm.graph.nodes if n.target in starts]
 
     def sent(self, purpose="activation"):
         """How many collectives of each kind each phase has."""

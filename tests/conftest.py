@@ -58,7 +58,7 @@ def ranks(_pools):
 
 
 @pytest.fixture(autouse=True)
-def _restart_crowded_pools(_pools):
+def _rest_pools(_pools):
     yield
     for each in _pools.values():
-        each.restart_if_crowded()
+        each.rest()

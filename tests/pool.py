@@ -4,6 +4,7 @@ import datetime
 import gc
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 import traceback
@@ -75,6 +76,7 @@ class Pool:
         """Calls `fn` on every rank and returns the results in rank order."""
         if not self._workers:
             self._start()
+        self._signal(signal.SIGCONT)
         pipes = list(self._workers)
         for pipe in pipes:
             pipe.send_bytes(cloudpickle.dumps((fn, args, kwargs)))
@@ -98,11 +100,17 @@ class Pool:
         process.kill()
         process.join()
 
-    def restart_if_crowded(self):
-        """Each mesh leaves gloo threads behind, and idle ones poll, which slows all later tests."""
+    def _signal(self, number):
+        for process in self._workers.values():
+            if process.is_alive():
+                os.kill(process.pid, number)
+
+    def rest(self):
+        """Idle gloo threads poll, which slows other tests, and each mesh leaves more of them."""
         threads = (Path(f"/proc/{each.pid}/task").glob("*") for each in self._workers.values())
         if any(len(list(each)) > 60 for each in threads):
             self.close()
+        self._signal(signal.SIGSTOP)
 
     def close(self):
         for process in self._workers.values():

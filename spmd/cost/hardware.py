@@ -6,16 +6,11 @@ import difflib
 import math
 import os
 import re
-import sys
+import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 _MOST_FILE_BYTES = 2**20
 _RESERVED_BYTES = 3 * 2**30  # of a GPU: CUDA's context, NCCL's buffers and the allocator's slack

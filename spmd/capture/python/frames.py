@@ -114,12 +114,12 @@ def unshadowed() -> Iterator[None]:
 
 def global_names(code: CodeType) -> tuple[set[str], set[str]]:
     """The globals that the code uses, and those of them that it only ever calls."""
-    instructions = list(dis.get_instructions(code))
     used, passed = set(), set()
-    for i, instruction in enumerate(instructions):
+    for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
             used.add(instruction.argval)
-            if instruction.opname != "LOAD_GLOBAL" or not _is_called(instructions, i):
+            # The low bit of LOAD_GLOBAL's argument says that a call follows.
+            if instruction.opname != "LOAD_GLOBAL" or not (instruction.arg or 0) & 1:
                 passed.add(instruction.argval)
     return used, used - passed
 
@@ -132,19 +132,6 @@ def _tests_identity(code: CodeType) -> bool:
     found = list(dis.get_instructions(code))
     operands = (found[max(i - 2, 0) : i] for i, each in enumerate(found) if each.opname == "IS_OP")
     return any(type(each.argval) is bool for pair in operands for each in pair)
-
-
-def _is_called(instructions: list[dis.Instruction], load: int) -> bool:
-    if sys.version_info >= (3, 11):
-        return bool((instructions[load].arg or 0) & 1)
-    depth = 0
-    for instruction in instructions[load + 1 :]:
-        if instruction.opname == "CALL_FUNCTION" and instruction.arg == depth:
-            return True
-        depth += dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
-        if depth < 0:
-            break
-    return False
 
 
 class FrameWatcher:

@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import spmd
+from benchmarks.configs import CONFIGS
 from benchmarks.ranks import say, say_row
 from spmd._torch.distributed import fake_world
 from spmd.comm import control, transports
@@ -33,16 +34,8 @@ CPU = torch.device("cpu")
 
 
 def llama(layers: int) -> nn.Module:
-    config = transformers.LlamaConfig(
-        vocab_size=128256,
-        hidden_size=4096,
-        intermediate_size=14336,
-        num_hidden_layers=layers,
-        num_attention_heads=32,
-        num_key_value_heads=8,
-        max_position_embeddings=8192,
-        use_cache=False,
-    )
+    config = CONFIGS["llama3-8b"]()
+    config.num_hidden_layers = layers
     with torch.device("meta"):
         return transformers.LlamaForCausalLM(config)
 

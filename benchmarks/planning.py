@@ -3,9 +3,6 @@
 match  collectives, state and peak memory, for each layout
 time   step times, for each layout
 choice AutoParallel's choice, under a loose budget and a tight one
-depth  a deep model planned from a few blocks, against the same one compiled whole
-forms  Llama 3's state and communication, against the closed forms
-scale  the time and memory of `spmd plan` on Llama 3
 """
 
 from __future__ import annotations
@@ -13,15 +10,9 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
-import json
-import os
 import random
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -43,12 +34,6 @@ from spmd.comm import local_peers
 from spmd.planning.layouts import Layout
 
 MIB = 2**20
-# Hidden size, feed-forward size, layers and heads, then the published count of parameters.
-LLAMA_3 = {
-    "8B": (4096, 14336, 32, 32, 8_030_261_248),
-    "70B": (8192, 28672, 80, 64, 70_553_706_496),
-    "405B": (16384, 53248, 126, 128, 405_853_388_800),
-}
 LAYOUTS = {
     2: {
         "replicate": Layout(2, 1, "replicate"),
@@ -65,13 +50,6 @@ LAYOUTS = {
         "pipeline x tensor": Layout(1, 1, "replicate", stages=2, microbatches=4, tensor=2),
     },
 }
-
-
-def llama_3(name: str, **changes: Any) -> transformers.LlamaConfig:
-    hidden, inner, layers, heads, _ = LLAMA_3[name]
-    sizes = {"hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
-    sizes |= {"num_attention_heads": heads, "num_key_value_heads": 8, "vocab_size": 128256}
-    return transformers.LlamaConfig(**sizes | changes, use_cache=False)
 
 
 def small_llama() -> tuple[Any, int, int]:
@@ -228,81 +206,6 @@ def choice(args: argparse.Namespace) -> None:
         say(name, f"{seconds[name] * 1e3:.0f}", share, modes[name].choice)
 
 
-def depth(args: argparse.Namespace) -> None:
-    say("Layout", "Collectives", "Whole", "Volume equal", "State equal", "Peak ratio", "Time ratio")
-    with torch.device("meta"):
-        config = llama_3("8B", num_hidden_layers=args.layers)
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    for name, layout in {
-        "fully_shard": Layout(1, 64, "fully_shard"),
-        "replicate": Layout(64, 1, "replicate"),
-        "shard_update x tensor": Layout(1, 8, "shard_update", tensor=8, sequence_parallel=True),
-        "shard_update x pipeline": Layout(1, 16, "shard_update", stages=4, microbatches=4),
-    }.items():
-        if args.only and name not in args.only:
-            continue
-        ids = torch.empty(layout.group, 4096, dtype=torch.long, device="meta")
-        values = model, AdamW(model.parameters()), {"input_ids": ids, "labels": ids.clone()}
-        step = spmd.compile(parallel_mode=layout.mode())(train_step)
-        few, whole = both = [
-            spmd.plan(step, values, world_size=64, hardware="h100", exact=exact).to_json()
-            for exact in (False, True)
-        ]
-        volumes = [Counter[Any]() for _ in both]
-        for volume, plan in zip(volumes, both, strict=True):
-            for each in plan["collectives"]:
-                volume[each["kind"], each["group"]] += each["bytes"] * (each["bytes"] > 64)
-        states = [[stage["state_bytes"] for stage in plan["stages"]] for plan in both]
-        counts = [len(plan["collectives"]) for plan in both]
-        ratios = [f"{few[key] / whole[key]:.3f}" for key in ("peak_bytes", "step_seconds")]
-        say(name, *counts, volumes[0] == volumes[1], states[0] == states[1], *ratios)
-
-
-def forms(args: argparse.Namespace) -> None:
-    """ZeRO-3 gathers the weights twice and scatters once. Megatron sums four times in a block."""
-    say("Model", "Layout", "Seconds", "Parameters as published", "State ratio", "Volume ratio")
-    for name, ranks in (("8B", 64), ("70B", 1024), ("405B", 1024)):
-        hidden, _, layers, _, count = LLAMA_3[name]
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                llama_3(name), dtype=torch.bfloat16
-            )
-            ids = torch.empty(1, 8192, dtype=torch.long)
-        values = model, AdamW(model.parameters()), {"input_ids": ids, "labels": ids.clone()}
-        for mode, size, volume in (
-            (spmd.DataParallel("fully_shard"), ranks, 3 * 2 * count),
-            (spmd.TensorParallel(), 8, 4 * layers * 2 * 8192 * hidden),
-        ):
-            step, start = spmd.compile(parallel_mode=mode)(train_step), time.perf_counter()
-            plan = spmd.plan(step, values, world_size=size, hardware="h100").to_json()
-            shares = [
-                plan["state_bytes"] / (3 * 2 * count / size),  # with AdamW's two moments
-                sum(each["bytes"] for each in plan["collectives"]) / volume,
-            ]
-            facts = f"{time.perf_counter() - start:.1f}", plan["parameter_count"] == count
-            say(name, f"{mode} on {size}", *facts, *(f"{each:.4f}" for each in shares))
-
-
-def scale(args: argparse.Namespace) -> None:
-    say("Model", "Ranks", "Tokens", "Seconds", "GB", "Layouts", "Parameters as published", "First")
-    cases = [("8B", 64, 8192), ("8B", 4096, 8192), ("70B", 1024, 8192), ("405B", 1024, 4096)]
-    for name, ranks, length in cases:
-        with tempfile.TemporaryDirectory() as folder:
-            llama_3(name).save_pretrained(folder)
-            options = f"--world-size {ranks} --hardware h100 --batch 1 --seq {length} --json"
-            command = [sys.executable, "-m", "spmd", "plan", folder, *options.split()]
-            start = time.perf_counter()
-            with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-                plan = json.load(process.stdout)  # type: ignore[arg-type]
-                usage = os.wait4(process.pid, 0)[2]
-        costs = f"{time.perf_counter() - start:.1f}", f"{usage.ru_maxrss * 1024 / 1e9:.2f}"
-        is_published = plan["parameter_count"] == LLAMA_3[name][-1]
-        first = plan["layouts"][0]
-        about = f"{plan['mode']}: {plan['step_seconds']:.2f} s, {plan['peak_bytes'] / 1e9:.1f} GB"
-        about += f" (estimated {first['step_seconds']:.2f} s, {first['peak_bytes'] / 1e9:.1f} GB)"
-        say(name, ranks, length, *costs, len(plan["layouts"]), is_published, about)
-
-
 def _rank(args: argparse.Namespace, scratch: str) -> None:
     for model in args.models:
         args.model = model
@@ -311,22 +214,17 @@ def _rank(args: argparse.Namespace, scratch: str) -> None:
 
 
 def main() -> None:
-    alone = {"depth": depth, "forms": forms, "scale": scale}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("command", choices=["match", "time", "choice", *alone])
+    parser.add_argument("command", choices=["match", "time", "choice"])
     parser.add_argument("--ranks", type=int, choices=list(LAYOUTS), default=2)
     parser.add_argument("--backend", default="eager")
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--layers", type=int, default=10, help="for depth")
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--tight", type=float, default=0.65, help="of what replicas need")
     parser.add_argument("--only", nargs="*")
     args = parser.parse_args()
-    if args.command in alone:
-        alone[args.command](args)
-        return
     launch(_rank, args, args.ranks)
 
 

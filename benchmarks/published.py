@@ -17,7 +17,7 @@ import transformers
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import spmd
-from benchmarks.planning import llama_3
+from benchmarks.configs import CONFIGS
 from spmd.planning.command import train_step
 
 RANKS, LENGTH = 64, 8192
@@ -41,16 +41,16 @@ def _checkpoint(model: Any, **options: Any) -> None:
 
 
 RUNS: list[tuple[str, str, Callable[[Any], None], int]] = [
-    ("8B", "selective, by op", functools.partial(_checkpoint, context_fn=_selective), 2973),
-    ("70B", "full", _checkpoint, 331),
+    ("llama3-8b", "selective, by op", functools.partial(_checkpoint, context_fn=_selective), 2973),
+    ("llama3-70b", "full", _checkpoint, 331),
 ]
 
 
 def main() -> None:
-    print("| Llama 3 | Checkpointing | Published | Predicted | Ratio | Peak |")
+    print("| Model | Checkpointing | Published | Predicted | Ratio | Peak |")
     for name, recipe, checkpoint, published in RUNS:
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(llama_3(name)).train()
+            model = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).train()
             ids = torch.empty(1, LENGTH, dtype=torch.long)
         checkpoint(model)
         options: Any = {"backend": "eager", "param_dtype": torch.bfloat16}

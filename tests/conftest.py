@@ -15,17 +15,19 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--exhaustive", action="store_true", help="run every case of a rotated test")
+    parser.addoption("--exhaustive", action="store_true", help="run every case of every test")
 
 
 def pytest_collection_modifyitems(config, items):
     """Under `rotate("mode")`, each case of the other parameters takes the next modes in turn."""
+    if config.getoption("exhaustive"):
+        return
     tables = defaultdict(lambda: defaultdict(list))
-    for item in () if config.getoption("exhaustive") else items:
+    for item in items:
         if marker := item.get_closest_marker("rotate"):
             others = repr({**item.callspec.params, marker.args[0]: None})
             tables[item.function, marker.kwargs.get("keep", 1)][others].append(item)
-    left_out = set()
+    left_out = {item for item in items if item.get_closest_marker("exhaustive")}
     for (_, keep), table in tables.items():
         for turn, cases in enumerate(table.values()):
             first = turn * keep % len(cases)

@@ -1,7 +1,9 @@
 import pytest
 import torch
+import torch.distributed as dist
 
-from benchmarks import model_table, zoo
+import spmd
+from tests import zoo
 from tests.oracle import MODES, Counting, check
 
 
@@ -17,11 +19,45 @@ def matches_the_plain_step(name, mode, length=lambda call, rank: 7, calls=3, **o
     check(zoo.train_step, build, batch, mode=MODES[mode](), calls=calls, tol=tol, **options)
 
 
+def _train(model, step, batches):
+    opt = torch.optim.SGD(model.parameters(), lr=0.1)
+    return {f"loss {i}": step(model, opt, batch).detach() for i, batch in enumerate(batches)}
+
+
+def _plain(name, is_joined, batches):
+    """One device on the joined batches, or DDP on each rank's own."""
+    model = zoo.build(name)
+    if is_joined:
+        whole = [{key: torch.cat([b[key] for b in step]) for key in step[0]} for step in batches]
+        return _train(model, zoo.train_step, whole) | model.state_dict()
+    ddp = torch.nn.parallel.DistributedDataParallel(model)
+    losses = _train(ddp, zoo.train_step, [step[dist.get_rank()] for step in batches])
+    for buffer in model.buffers():  # rank 0's are the ones that are saved
+        dist.broadcast(buffer, 0)
+    return losses | model.state_dict()
+
+
+def difference(name, mode_name):
+    """The most that a loss, parameter or buffer differs from the plain step's, on any rank."""
+    mode = MODES[mode_name]()
+    ranks = range(mode.data_size)
+    batches = [[zoo.batch(name, 10 * step + rank) for rank in ranks] for step in range(3)]
+    model = zoo.build(name)
+    step = spmd.compile(parallel_mode=mode, backend="eager")(zoo.train_step)
+    actual = _train(model, step, [each[mode.data_rank] for each in batches])
+    actual |= spmd.full_state_dict(model)
+    expected = _plain(name, mode_name == "default", batches)
+    gaps = [(actual[key] - value).abs().max().double() for key, value in expected.items()]
+    largest = torch.stack(gaps).max().nan_to_num(torch.inf)
+    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    return largest.item()
+
+
 @pytest.mark.rotate("mode")
-@pytest.mark.parametrize("mode", model_table.MODES)
+@pytest.mark.parametrize("mode", ["replicate", "fully_shard", "default"])
 @pytest.mark.parametrize("name", zoo.ZOO)
 def test_unmodified_model_matches_the_plain_step(ranks, name, mode):
-    assert max(ranks(2).run(model_table.difference, name, mode)) <= zoo.ZOO[name].tolerance
+    assert max(ranks(2).run(difference, name, mode)) <= zoo.ZOO[name].tolerance
 
 
 def test_a_config_that_the_first_call_fills_in_costs_no_second_compile():

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 import spmd
-from benchmarks import zoo
 from spmd.fx.functional import decompose_and_functionalize
+from tests import zoo
 
 aten = torch.ops.aten
 

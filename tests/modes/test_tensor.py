@@ -15,12 +15,13 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 import spmd
-from benchmarks import tensor_table, zoo
 from benchmarks.memory import unrecorded_collectives
-from benchmarks.tensor_table import NanoGPT
 from spmd._torch.tensors import recording
 from spmd.state import local, whole
+from tests import zoo
 from tests.machines import apart
+from tests.modes import tensor_models
+from tests.modes.tensor_models import NanoGPT
 from tests.oracle import assert_same, check, joined, randn, snapshot, with_adamw, with_sgd
 
 
@@ -47,9 +48,9 @@ def tolerance(name):
     return zoo.ZOO[name].tolerance if name in zoo.ZOO else 1e-9
 
 
-@pytest.mark.parametrize("name", tensor_table.MODELS)
+@pytest.mark.parametrize("name", tensor_models.MODELS)
 def test_an_unmodified_model_matches_one_device(ranks, name):
-    assert max(ranks(2).run(tensor_table.difference, name, "tensor", "SGD")) <= tolerance(name)
+    assert max(ranks(2).run(tensor_models.difference, name, "tensor", "SGD")) <= tolerance(name)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +58,7 @@ def test_an_unmodified_model_matches_one_device(ranks, name):
     [("Llama", "tensor", "SGD"), ("GPT-2", "default", "SGD"), ("nanoGPT", "fully_shard", "AdamW")],
 )
 def test_four_ranks_match_one_device(ranks, name, layout, optimizer):
-    assert max(ranks(4).run(tensor_table.difference, name, layout, optimizer)) <= tolerance(name)
+    assert max(ranks(4).run(tensor_models.difference, name, layout, optimizer)) <= tolerance(name)
 
 
 def test_inductor_matches_one_device(ranks):
@@ -220,7 +221,7 @@ def test_a_hybrid_loads_pretrained_fused_weights_and_saves_them_for_one_device(r
     safetensors.torch.save_model(nano(), tmp_path / "model.safetensors")
 
     def job():
-        mode = tensor_table.LAYOUTS["default_sequence"]()
+        mode = tensor_models.LAYOUTS["default_sequence"]()
         with torch.device("meta"):
             model = spmd.load_pretrained(nano(), tmp_path)
         compiled(mode)(*with_sgd(model, momentum=0), *tokens(mode.data_rank))

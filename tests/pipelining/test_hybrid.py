@@ -6,10 +6,9 @@ import torch
 import torch.distributed as dist
 
 import spmd
-from benchmarks import zoo
 from spmd import DataParallel, DTensorExpandMode, Hybrid, PipelineParallel, TensorParallel
 from spmd.ir import collectives
-from tests import oracle
+from tests import oracle, zoo
 from tests.oracle import assert_same, check, over_stages, snapshot
 from tests.pipelining.models import Tied, tokens, train
 

@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import spmd
-from benchmarks import zoo
 from spmd import PipelineParallel
 from spmd.pipelining import SplitPoint
-from tests import oracle
+from tests import oracle, zoo
 from tests.oracle import assert_same, check, randn, snapshot
 from tests.pipelining.models import ROW_WISE, Tied, Wired, tokens, train, wirings
 

@@ -11,11 +11,10 @@ import torch.distributed as dist
 from torch import nn
 
 import spmd
-from benchmarks import zoo
 from benchmarks.memory import unrecorded_collectives
 from spmd import DataParallel, Hybrid, PipelineParallel, TensorParallel
 from spmd._torch.tensors import recording
-from tests import oracle
+from tests import oracle, zoo
 from tests.passes.test_optional import Net
 from tests.pipelining.models import Tied, tokens, train
 

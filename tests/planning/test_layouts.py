@@ -73,7 +73,7 @@ def _mixture(device="cpu"):
         return oracle.with_sgd(transformers.MixtralForCausalLM(config), momentum=0)
 
 
-def _pools_and_is_planned(layout):
+def pools_and_is_planned(layout):
     ranks, rank = layout.data * layout.group, torch.distributed.get_rank()
     mode = spmd.AutoParallel()
     mode._chosen = Pooled(layout), None
@@ -98,7 +98,7 @@ def _pools_and_is_planned(layout):
 
 
 def test_expert_and_context_layouts_equal_one_device_and_their_plans(ranks):
-    ranks(4).run(_pools_and_is_planned, Layout(1, 1, "fully_shard", context=2, expert=2))
+    ranks(4).run(pools_and_is_planned, Layout(1, 1, "fully_shard", context=2, expert=2))
 
 
 def test_a_pipeline_s_ranks_pool_their_rows_across_its_experts():

@@ -446,7 +446,7 @@ def _one_rank_changes():
 def test_a_transformers_model_is_traced_once_and_follows_its_library(monkeypatch):
     from transformers.models.llama import modeling_llama
 
-    from benchmarks import zoo
+    from tests import zoo
 
     def between(call, model, opt):
         with torch.no_grad():

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 import spmd
-from benchmarks import zoo
 from spmd import ir
 from spmd.ir import collectives
 from spmd.partition import Strategy, TensorOptions
+from tests import zoo
 from tests.partition.simulate import coordinates, partition_all, piece, run_all
 
 

@@ -12,10 +12,11 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import spmd
-from benchmarks import tensor_table, zoo
-from benchmarks.tensor_table import NanoGPT
 from spmd._torch.dtensor import StridedShard
 from spmd.partition import Strategy
+from tests import zoo
+from tests.modes import tensor_models
+from tests.modes.tensor_models import NanoGPT
 from tests.oracle import randn
 from tests.partition.tensor.steps import Step, tensor
 
@@ -40,7 +41,7 @@ def megatron(blocks, each=2):
 
 @functools.cache
 def captured(name):
-    return Step(tensor_table.build(name), tensor_table.batch(name, 0))
+    return Step(tensor_models.build(name), tensor_models.batch(name, 0))
 
 
 def decoder(kind, **options):

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 import spmd
-from benchmarks import zoo
 from spmd.pipelining import (
     LossWrapper,
     MultiUseParameterConfig,
@@ -22,6 +21,7 @@ from spmd.pipelining import (
     pipe_split,
     pipeline,
 )
+from tests import zoo
 from tests.oracle import assert_same, mlp, randn, snapshot
 from tests.pipelining.models import Tied, Wired, wirings
 

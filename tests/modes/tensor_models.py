@@ -1,13 +1,8 @@
-"""Prints how closely unmodified models match one device under tensor parallelism.
-
-torchrun --standalone --nproc-per-node 2 -m benchmarks.tensor_table
-"""
+"""Unmodified models, and how closely they match one device under tensor parallelism."""
 
 from __future__ import annotations
 
-import argparse
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -17,9 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import spmd
-from benchmarks import zoo
-from benchmarks.ranks import say_row
 from spmd.state import whole
+from tests import zoo
 
 STEPS = 5
 MODELS = ["GPT-2", "Llama", "Qwen", "Phi", "Mixtral", "BERT", "T5", "ViT", "nanoGPT"]
@@ -131,25 +125,3 @@ def difference(name: str, layout: str, optimizer: str, backend: str = "eager") -
     largest = largest.nan_to_num(torch.inf)
     dist.all_reduce(largest, dist.ReduceOp.MAX)
     return largest.item()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=[*zoo.ZOO, "nanoGPT"], default=MODELS)
-    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=["tensor", "sequence"])
-    parser.add_argument("--optimizers", nargs="+", choices=OPTIMIZERS, default=list(OPTIMIZERS))
-    parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
-    args = parser.parse_args()
-    dist.init_process_group("gloo")
-    warnings.filterwarnings("ignore", "TensorParallel keeps")
-
-    columns = [(layout, optimizer) for layout in args.layouts for optimizer in args.optimizers]
-    say_row("Model", *map(", ".join, columns))
-    say_row(*["---"] * (1 + len(columns)))
-    for name in args.models:
-        say_row(name, *(f"{difference(name, *column, args.backend):.0e}" for column in columns))
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()

@@ -55,7 +55,7 @@ def main() -> None:
     if not args.minutes > 0:
         parser.error(f"--minutes must be more than 0, not {args.minutes}")
     if not torch.cuda.device_count():
-        parser.error("torch finds no GPU. docs/cuda.md says how to test without one.")
+        parser.error("torch finds no GPU. docs/internals/testing.md says how to test without one.")
     if args.json.is_dir() or not args.json.parent.is_dir():
         parser.error(f"--json must name a file in a folder that exists, not {args.json}")
     end = time.monotonic() + 60 * args.minutes

@@ -8,7 +8,11 @@ import pytest
 from accelerate.state import AcceleratorState
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def _name(page):
+    return str(page.relative_to(ROOT))
 
 
 def _blocks(page):
@@ -20,7 +24,7 @@ def _anchors(page):
     return {re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings}
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if _blocks(page)], ids=_name)
 def test_the_examples_run(page, tmp_path, monkeypatch, request):
     request.addfinalizer(lambda: AcceleratorState._reset_state(reset_partial_state=True))
     monkeypatch.chdir(tmp_path)
@@ -42,7 +46,7 @@ def test_the_guide_for_newcomers_runs_on_two_ranks(ranks, tmp_path):
     assert ranks(2).run(job) == [(2, 8)] * 2
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=_name)
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page

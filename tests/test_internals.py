@@ -1,4 +1,4 @@
-"""Keeps the graphs of docs/internals.md true. `SPMD_UPDATE_DOCS=1` rewrites them."""
+"""Keeps the graphs of docs/internals/README.md true. `SPMD_UPDATE_DOCS=1` rewrites them."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from torch import fx
 from spmd import DataParallel, backends
 from spmd.ir.collectives import BucketedCollective, BufferAllocation
 
-PAGE = Path(__file__).parents[1] / "docs" / "internals.md"
+PAGE = Path(__file__).parents[1] / "docs" / "internals" / "README.md"
 # Each graph of the page, in order, by the name that it is dumped under.
 STAGES = ["captured", "partitioned", "drop_double_transposes", "plan_memory", "bind_collectives"]
 SHOWN = ("collective", "into")  # of the keyword arguments

@@ -1,5 +1,5 @@
 /* A null H100: stand-ins for CUDA, cuBLAS, cuDNN and NCCL under which torch runs all of its host
-   code, and no kernel runs. docs/cuda.md says what that shows.
+   code, and no kernel runs. docs/internals/testing.md says what that shows.
 
    A function declares its arguments only up to the last one that it reads, which the C calling
    convention allows. One that is not written out here returns success: see build.py. */

@@ -10,8 +10,9 @@ import sympy
 import torch
 from torch import Tensor, fx
 
+from spmd._torch.shapes import symbols_of
 from spmd.comm import channel
-from spmd.ir.collectives import communicates, exchange_counts, return_rows, send_rows
+from spmd.ir.collectives import communicates, exchange_counts, return_rows, send_rows, wait
 from spmd.ir.nodes import RuntimeCall, insert_call
 from spmd.ir.sizes import expression
 
@@ -44,11 +45,13 @@ class Drain:
 
     def __init__(self, nodes: Iterable[fx.Node]) -> None:
         calls = list(filter(communicates, nodes))
+        sent = [arg.meta.get("val") for node in calls for arg in node.all_input_nodes]
+        self._symbols = symbols_of(sent)
         self._arriving: dict[str, sympy.Expr] = {}  # the symbol of the rows that arrive
         for node in calls:
             if node.target in (send_rows, return_rows):
-                sent, counts = node.all_input_nodes[:2]
-                arrived = node if node.target is send_rows else sent
+                rows, counts = node.all_input_nodes[:2]
+                arrived = node if node.target is send_rows else rows
                 self._arriving[counts.name] = expression(arrived.meta["val"].shape[0])
 
         def stand_in(node: fx.Node) -> Any:
@@ -72,7 +75,11 @@ class Drain:
             with gm.graph.inserting_before(node):
                 insert_call(gm, "starting", self._start)
             with gm.graph.inserting_after(node):
-                insert_call(gm, "finished", self._finish)
+                if any(user.target is wait for user in node.users):
+                    insert_call(gm, "finished", functools.partial(self._hold, node.name), (node,))
+                else:
+                    start = node.all_input_nodes[0].name if node.target is wait else None
+                    insert_call(gm, "finished", functools.partial(self._finish, start))
                 if node.target is exchange_counts:
                     insert_call(gm, "counted", functools.partial(self._keep, node.name), (node,))
         gm.recompile()
@@ -84,15 +91,22 @@ class Drain:
         """The graphs that a microbatch passes through share their `counts`."""
         self.started = self.finished = 0
         self._counts = {} if counts is None else counts
+        self._in_flight: dict[str | None, Any] = {}  # what each start gave, until its wait
         self._watchdog = channel().watchdog
 
     def _start(self) -> None:
         self.started += 1
         self._watchdog.start_wait()
 
-    def _finish(self) -> None:
+    def _finish(self, start: str | None = None) -> None:
         self.finished += 1
         self._watchdog.end_wait()
+        self._in_flight.pop(start, None)
+
+    def _hold(self, start: str, result: Tensor) -> None:
+        """torch keeps a collective's buffers until the tensor that it gave is waited for."""
+        self._in_flight[start] = result
+        self._finish()
 
     def _keep(self, name: str, counts: Tensor) -> None:
         self._counts[name] = counts
@@ -103,10 +117,14 @@ class Drain:
         self._finish()
         return result
 
-    def run_the_rest(self, sizes: Mapping[Any, int]) -> None:
-        """Makes the calls that have not started. Raises if another size depends on data."""
-        known = {symbol: sympy.Integer(size) for symbol, size in sizes.items()}
-        results: dict[str, Any] = {}
+    def run_the_rest(self, sizes: Mapping[Any, int], all_have_stopped: bool = False) -> None:
+        """Makes the calls that have not started. Raises if another size depends on data.
+
+        If all ranks have stopped at the same place, any value will do for such a size.
+        """
+        guesses = dict.fromkeys(self._symbols, 1) if all_have_stopped else {}
+        known = {symbol: sympy.Integer(size) for symbol, size in {**guesses, **sizes}.items()}
+        results, self._in_flight = self._in_flight, {}
         for name, function, arguments in self._calls[self.started :]:
             for key in self._arriving.keys() & self._counts.keys():
                 known[self._arriving[key]] = sympy.Integer(int(self._counts[key][1].sum()))

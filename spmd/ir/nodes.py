@@ -112,8 +112,8 @@ def finished(collective: fx.Node) -> fx.Node | None:
     """The node that holds a collective's finished result, if there is exactly one."""
     if collective.target in (collectives.all_gather, collectives.reduce_scatter):
         return collective
-    user = only_user(collective)
-    return user if user is not None and user.target is collectives.wait else None
+    users = [user for user in collective.users if "runtime" not in user.meta]  # not a `Drain`'s
+    return users[0] if len(users) == 1 and users[0].target is collectives.wait else None
 
 
 def transfer_of(node: fx.Node) -> Any:

@@ -14,7 +14,6 @@ from torch import Tensor, fx, nn
 from spmd import ir
 from spmd import state as sharded
 from spmd._torch.autograd import plainly
-from spmd._torch.shapes import symbols_of
 from spmd.backends import target_of
 from spmd.capture.aten.finalize import Source
 from spmd.capture.captured import Captured
@@ -25,7 +24,6 @@ from spmd.comm import channel, deferred, is_on_all_ranks, lost_ranks_explained
 from spmd.comm.mesh import groups_along
 from spmd.errors import OtherBranch, TraceError
 from spmd.ir import Role
-from spmd.ir.collectives import communicates
 from spmd.ir.signature import signature
 from spmd.ir.sizes import expression
 from spmd.modes import ParallelMode, Partitioned
@@ -57,9 +55,8 @@ class Program:
         self.executable: Executable | transforms.Opaque | None = None
         self.compiled: Compiled | None = None
         self.calls = 0
-        self.failed_at: int | None = (
-            None  # how much communication it had begun, if it failed itself
-        )
+        # How much communication it had begun, if it failed by itself.
+        self.failed_at: int | None = None
         self.moved: set[Read] = set()  # the tensors that have other memory than at its last run
         self.joined = mode.joined_ranks
         self.batch_groups = _batch_groups(mode)
@@ -245,12 +242,13 @@ class Program:
         self.failed_at = transaction.drain.started if is_own else None  # type: ignore[union-attr]
         symbols = self.captured.symbols
         sizes = {expression(size): values[expr.index] for expr, size in symbols.items()}
-        if isinstance(error, OtherBranch) and not self.staged and self.acts_with_others:
-            # Those ranks have all stopped here, so any value will do for the sizes still to come.
-            nodes = filter(communicates, self.executable.gm.graph.nodes)  # type: ignore[union-attr]
-            sent = [arg.meta.get("val") for node in nodes for arg in node.all_input_nodes]
-            sizes = dict.fromkeys(symbols_of(sent), 1) | sizes
-        if control.size == 1 or (transaction and plainly(transaction.roll_back, error, sizes)):
+        # Ranks that act as one make each check together.
+        all_have_stopped = (
+            isinstance(error, OtherBranch) and not self.staged and self.acts_with_others
+        )
+        if control.size == 1 or (
+            transaction and plainly(transaction.roll_back, error, sizes, all_have_stopped)
+        ):
             control.watchdog.end_wait()
             return
         try:

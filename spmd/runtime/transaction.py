@@ -52,7 +52,9 @@ class Transaction:
             with contextlib.suppress(Exception), channel().together(self._activity):
                 raise self._error
 
-    def roll_back(self, error: BaseException, sizes: Mapping[Any, int]) -> bool:
+    def roll_back(
+        self, error: BaseException, sizes: Mapping[Any, int], all_have_stopped: bool
+    ) -> bool:
         """Brings the ranks back in step after an error. False if that cannot be done."""
         control, drain = channel(), self.drain
         is_midway = drain.started > drain.finished and not is_on_all_ranks(error)
@@ -64,7 +66,7 @@ class Transaction:
             while not control.is_broken:
                 try:
                     with lost_ranks_explained():
-                        drain.run_the_rest(sizes)
+                        drain.run_the_rest(sizes, all_have_stopped)
                     break
                 except Exception as later:
                     if not is_on_all_ranks(later):

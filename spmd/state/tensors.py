@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import operator
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -57,7 +58,7 @@ class DistributedTensor(Tensor):
     def untyped_storage(self) -> Any:
         raise SpmdError(
             "This tensor is sharded, so no rank has its memory.\n"
-            "  Use its full_tensor(), or spmd.full_state_dict(model)."
+            "  Use its full_tensor(), spmd.full_state_dict(model) or spmd.save."
         )
 
     def __format__(self, spec: str) -> str:
@@ -109,7 +110,9 @@ class _Stored(DistributedTensor):
             reduce = operator.methodcaller("__reduce_ex__", protocol)
             return handle_torch_function(reduce, (self,), self)
         part, control = self._spmd_part, channel()
-        shard_counts.serialised += not part.is_complete
+        if not part.is_complete:
+            _refuse_one_file(part)
+            shard_counts.serialised += 1
         layout, home = (each and tuple(each) for each in (part.layout, part.home))
         saved_by = part.saved_by or (control.rank, control.size)
         fields = local(self), self.shape, layout, home, part.name, saved_by
@@ -293,6 +296,17 @@ def restore(
 
 
 torch.serialization.add_safe_globals([restore])
+
+
+def _refuse_one_file(part: LocalPart) -> None:
+    """The next call shows that one rank has saved alone, but none follows a job's last save."""
+    callers = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "save")
+    is_lone = any(each.f_globals.get("__name__", "").startswith("accelerate.") for each in callers)
+    if is_lone and channel().size > 1:
+        raise CheckpointError(
+            f"Accelerate saves from one rank, which has only its own shard of {part.name}.\n"
+            "  Call spmd.save on every rank, in place of `save_state` or `accelerator.save`."
+        )
 
 
 def _attributes(tensor: Tensor) -> dict[str, Any]:

@@ -55,6 +55,7 @@ def looking(weight, x):
     total, count = (x * weight).sum().item(), (x * weight > 0).sum().item()
     found = [is_set(total > 0), (x > 0).all().item() is True, type(total) is float]
     found += [type(random.random()) is float, type(count) is int, type(len(x)) is int]
+    found += [isinstance(float, type), isinstance(total, type), [*map(type, [count])] == [int]]
     for test in (lambda: total / count > 1, lambda: len(range(int(total) // count))):
         try:
             found.append(bool(test()))

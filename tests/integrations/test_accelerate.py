@@ -109,6 +109,24 @@ def test_a_prepared_loop_equals_its_ddp_run(ranks, optimizer, style, tmp_path):
     ranks(2).run(_equals_ddp, optimizer, style, tmp_path / "saved", deadline=60)
 
 
+def _save_state(folder):
+    for style in ("replicate", "shard_update", "fully_shard"):
+        with accelerating() as accelerator:
+            model, opt = accelerator.prepare(*with_sgd())
+            step = spmd.compile(parallel_mode=spmd.DataParallel(style), backend="eager")(train)
+            step(model, opt, *regression(0, dist.get_rank()))
+            try:
+                accelerator.save_state(folder / style)
+            except spmd.SpmdError as error:
+                assert style != "replicate" and "spmd.save" in str(error)
+            else:
+                assert style == "replicate" or not accelerator.is_main_process
+
+
+def test_save_state_refuses_to_write_only_the_first_ranks_shards(ranks, tmp_path):
+    ranks(2).run(_save_state, tmp_path, deadline=60)
+
+
 def test_a_wrapper_with_state_of_its_own_and_no_hook_tables():
     class Lookahead(torch.optim.Optimizer):
         def __init__(self, inner):

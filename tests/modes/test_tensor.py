@@ -344,7 +344,7 @@ def check_overlap():
     )
     products = graphs[0].find_nodes(op="call_function", target=torch.ops.aten.mm.default)
     hidden = [
-        sum(node < product < next(iter(node.users)) for product in products)
+        sum(node < product < max(node.users) for product in products)
         for node in sums
         if node.meta["origin"].phase == "backward"
     ]

@@ -311,6 +311,7 @@ class Escapes:
             "input": tensors.__getitem__,
             "tensor": results.__getitem__,
             "number": lambda index: results[index].item(),
+            "numpy": lambda index: _numpy_number(results[index]),
             "object": objects.__getitem__,
             "path": functools.partial(self._open, reach),
         }
@@ -365,6 +366,12 @@ def _name(call: Call) -> str:
     name = getattr(fn, "__qualname__", type(fn).__name__)
     is_module = args and isinstance(args[0], nn.Module) and "call" in getattr(fn, "__name__", "")
     return type(args[0]).__name__ if is_module else name.rpartition("<locals>.")[2]
+
+
+def _numpy_number(tensor: Tensor) -> Any:
+    if type(number := tensor.item()) is Scalar:
+        number.expr.is_numpys = True
+    return number
 
 
 def _is_read_after(node: fx.Node, write: fx.Node) -> bool:

@@ -85,7 +85,8 @@ class Encoder:
         number = value.item() if isinstance(value, np.number | np.bool_) else value
         if type(number) in (bool, float) or (type(number) is int and abs(number) < 2**63):
             dtype = torch.float64 if type(number) is float else None
-            return ["number", self.add(torch.tensor(number, dtype=dtype, device=self._device))]
+            tensor = torch.tensor(number, dtype=dtype, device=self._device)
+            return ["number" if number is value else "numpy", self.add(tensor)]
         if isinstance(value, tuple) or kind is list:
             return ["sequence", _name_of(kind), list(map(code, value))]
         if kind is dict or dataclasses.is_dataclass(kind):
@@ -122,7 +123,7 @@ class Encoder:
 
 
 def decode(code: list[Any], leaves: Mapping[str, Callable[[Any], Any]]) -> Any:
-    """`leaves` makes an "input", a "tensor", a "number", an "object" or a "path" from its index."""
+    """`leaves` makes each kind that has an index: input, tensor, number, numpy, object or path."""
     kind, *rest = code
     if kind in ("constant", "missing"):
         return rest[0] if rest else MISSING

@@ -115,7 +115,7 @@ def _chains(code: types.CodeType) -> tuple[tuple[_Chain, ...], frozenset[str]]:
     names, is_open = set(code.co_names), False
     for each in dis.get_instructions(code):
         name, value = each.opname, each.argval
-        if name in ("EXTENDED_ARG", "DUP_TOP") or (name, value) == ("COPY", 1):
+        if name == "EXTENDED_ARG" or (name, value) == ("COPY", 1):
             continue  # as in `self.count += 1`
         is_stored = name.startswith(("STORE", "DELETE")) and "LOAD" not in name
         if name.endswith(("_ATTR", "_METHOD")) and is_open:

@@ -14,6 +14,7 @@ import functools
 import gc
 import inspect
 import io
+import itertools
 import math
 import os
 import socket
@@ -113,14 +114,20 @@ def unshadowed() -> Iterator[None]:
 
 
 def global_names(code: CodeType) -> tuple[set[str], set[str]]:
-    """The globals that the code uses, and those of them that it only ever calls."""
-    used, passed = set(), set()
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
-            used.add(instruction.argval)
-            # The low bit of LOAD_GLOBAL's argument says that a call follows.
-            if instruction.opname != "LOAD_GLOBAL" or not (instruction.arg or 0) & 1:
-                passed.add(instruction.argval)
+    """The globals that the code uses, and those of them for which a stand-in would do."""
+    instructions = list(dis.get_instructions(code))
+    called, passed, exact = set(), set(), set()
+    for each, after in itertools.pairwise(instructions):
+        if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
+            is_load = each.opname == "LOAD_GLOBAL"
+            # The low bit of its argument says that a call follows.
+            (called if is_load and (each.arg or 0) & 1 else passed).add(each.argval)
+            if not is_load or after.opname == "IS_OP":
+                exact.add(each.argval)
+    used = called | passed
+    makes_class = any(each.opname == "LOAD_BUILD_CLASS" for each in instructions)
+    if called & {"type", "map"} and "type" not in exact and not makes_class:
+        passed.discard("type")  # the real one would show the class of a number's stand-in
     return used, used - passed
 
 
@@ -210,7 +217,7 @@ class FrameWatcher:
             return set(), set()
         return None
 
-    def _start(self, frame: FrameType, used: set[str], only_called: set[str]) -> None:
+    def _start(self, frame: FrameType, used: set[str], replaceable: set[str]) -> None:
         code, names = frame.f_code, frame.f_globals
         if code.co_filename.startswith(_IGNORED_CODE):
             self.ignored_frame = frame
@@ -222,9 +229,8 @@ class FrameWatcher:
             self._on_first_call(frame, used)
             if self._origins.is_followed(code.co_filename) and _tests_identity(code):
                 self._may_be_given.add(id(code))
-                if self._origins.is_users(code.co_filename) or {"item", "tolist"} & {
-                    *code.co_names
-                }:
+                reads_values = not {"item", "tolist"}.isdisjoint(code.co_names)
+                if reads_values or self._origins.is_users(code.co_filename):
                     self._pin_truths()
         if id(code) in self._may_be_given and any(map(is_truth, frame.f_locals.values())):
             self._pin_truths()
@@ -234,7 +240,7 @@ class FrameWatcher:
             if now is math:
                 wanted = lazy_math()
             elif name in self._shadows and (now is MISSING or now is self._shadows[name]):
-                is_type = name in ("float", "int", "range", "type") and name not in only_called
+                is_type = name in ("float", "int", "range", "type") and name not in replaceable
                 wanted = MISSING if is_type else self._shadows[name]
             if wanted is not now:
                 undo[name] = now

@@ -191,16 +191,36 @@ def _is_looped_over() -> bool:
     return next(later).opname == "GET_ITER"
 
 
-def _type(value: Any, /, *rest: Any, **options: Any) -> Any:
-    """A stand-in has the type of what it stands for."""
-    if rest:
-        home = {"__module__": sys._getframe(1).f_globals.get("__name__")}
-        return type(value, rest[0], home | rest[1], **options)
-    if type(value) is Scalar:
-        value.expr.typed = not value.expr.measured
-    if type(value) in (Scalar, OpaqueProxy, AppendProxy, ListsProxy):
-        return value.__class__
-    return _NUMBERS.get(type(value), type(value))
+class _LikeType(type):
+    def __call__(cls, value: Any, /, *rest: Any, **options: Any) -> Any:
+        """A stand-in has the type of what it stands for."""
+        if rest:
+            home = {"__module__": sys._getframe(1).f_globals.get("__name__")}
+            return type(value, rest[0], home | rest[1], **options)
+        if type(value) is Scalar:
+            value.expr.typed = not value.expr.measured
+        if type(value) in (Scalar, OpaqueProxy, AppendProxy, ListsProxy):
+            return value.__class__
+        return _NUMBERS.get(type(value), type(value))
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, type)
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return issubclass(other, type)
+
+    def __getitem__(cls, item: Any) -> Any:
+        return type[item]
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is type
+
+    def __hash__(cls) -> int:
+        return hash(type)
+
+
+class _Type(type, metaclass=_LikeType):
+    """In place of `type`. It passes for that as a value too, but not with `is` or as a base."""
 
 
 def _sqrt(value: Any) -> Any:
@@ -248,7 +268,7 @@ LAZY_BUILTINS = {
     "max": _lazy(builtins.max),
     "min": _lazy(builtins.min),
     "range": _range,
-    "type": _type,
+    "type": _Type,
 }
 
 

@@ -35,6 +35,7 @@ class Expr:
     value: Any  # as traced; of a measured value, only the type is right
     measured: bool = False  # depends on a tensor's value, so it is known only after the graph ran
     is_drawn: bool = False  # depends on a random draw
+    is_numpys: bool = False  # stands for a NumPy number from marked code, or maths on one
     pinned: str | None = None  # the source line that needs it as a constant, if any
     typed: bool = False  # its type is guarded, as a dtype depends on it: `max(0, x)` varies
 
@@ -74,8 +75,10 @@ class Tape:
         self._shared: dict[Hashable, Expr] = {}
 
     def _add(self, fn: Any, args: tuple[Any, ...], value: Any, measured: bool) -> Expr:
-        is_drawn = fn is _call or any(type(arg) is Expr and arg.is_drawn for arg in args)
-        self.exprs.append(Expr(len(self.exprs), fn, args, value, measured, is_drawn))
+        sources = [arg for arg in args if type(arg) is Expr]
+        is_drawn = fn is _call or any(each.is_drawn for each in sources)
+        is_numpys = fn not in (float, int) and any(each.is_numpys for each in sources)
+        self.exprs.append(Expr(len(self.exprs), fn, args, value, measured, is_drawn, is_numpys))
         return self.exprs[-1]
 
     def given(self, value: Any) -> Expr:
@@ -252,9 +255,13 @@ class Scalar:
         return getattr(ufunc, method)(*map(pinned, args), **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or not hasattr(self.expr.value, name):
-            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
-        return getattr(pinned(self), name)
+        if not name.startswith("__") and hasattr(self.expr.value, name):
+            return getattr(pinned(self), name)
+        if self.expr.is_numpys and name == "item":
+            return lambda: self
+        hint = ". A NumPy number from marked code is Python's here: use it in that code."
+        message = f"{self.__class__.__name__!r} object has no attribute {name!r}"
+        raise AttributeError(message + hint * self.expr.is_numpys)
 
     def __bool__(self) -> bool:
         return bool(pinned(lazily(bool, self)))

@@ -191,6 +191,17 @@ def test_a_failed_call_undoes_its_writes():
     assert_same(state(), before)
 
 
+def test_a_numpy_number_keeps_its_item():
+    mean, x = disable(lambda x: x.numpy().mean()), torch.arange(4.0)
+
+    def step(x):
+        return x * mean(x).item(), (2 * mean(x)).item()
+
+    assert_same(spmd.compile(backend="eager")(step)(x), step(x))
+    with pytest.raises(AttributeError, match="NumPy number from marked code"):
+        spmd.compile(backend="eager")(lambda x: mean(x).astype(int))(x)
+
+
 def test_sizes_follow_the_inputs_and_others_are_checked():
     pick, backend = disable(lambda x: (x.numpy().sum() * x.flatten(0, 1), x[x > 1.5])), Counting()
     step = spmd.compile(backend=backend)(lambda x: [each.sum(-1) for each in pick(x)])

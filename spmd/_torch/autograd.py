@@ -55,10 +55,6 @@ def accumulating_node() -> Any:
     return node if node is not None and node.name().endswith("AccumulateGrad") else None
 
 
-def is_accumulating() -> bool:
-    return accumulating_node() is not None
-
-
 def has_own_backward(tensor: torch.Tensor) -> bool:
     """Whether Python code of the user's takes part in the gradient of this activation."""
     if not tensor.requires_grad or tensor.is_leaf:

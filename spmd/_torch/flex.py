@@ -87,9 +87,8 @@ class Kernel:
     score: fx.GraphModule
     joint: fx.GraphModule | None
     mask: fx.GraphModule
-    layout: tuple[
-        Any, ...
-    ]  # the block mask between its lengths and its function; `...` is a tensor
+    # The block mask between its lengths and its function. `...` stands for a tensor.
+    layout: tuple[Any, ...]
     are_tensors: tuple[tuple[bool, ...], ...]  # for each function, of what it uses
     scale: float
     options: dict[str, Any]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,11 +50,15 @@ def is_kernel(target: Any) -> bool:
     return is_aten(target) or (is_ours and torch.Tag.needs_exact_strides in target.tags)
 
 
-def given_arguments(node: fx.Node) -> dict[str, Any]:
+def named_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """An op's arguments by name, with their defaults."""
-    formals = node.target._schema.arguments  # type: ignore[union-attr]
-    positional = {formal.name: value for formal, value in zip(formals, node.args, strict=False)}
-    return {formal.name: formal.default_value for formal in formals} | positional | {**node.kwargs}
+    formals = op._schema.arguments
+    positional = {formal.name: value for formal, value in zip(formals, args, strict=False)}
+    return {formal.name: formal.default_value for formal in formals} | positional | {**kwargs}
+
+
+def given_arguments(node: fx.Node) -> dict[str, Any]:
+    return named_arguments(node.target, node.args, node.kwargs)
 
 
 def aliased_arguments(node: fx.Node) -> list[fx.Node]:

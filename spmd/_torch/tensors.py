@@ -20,7 +20,7 @@ reinterpret: Callable[[Tensor, Sequence[int], Sequence[int], int], Tensor] = (
 )
 is_alias_of: Callable[[Tensor, Tensor], bool] = torch._C._is_alias_of  # type: ignore[attr-defined]
 T = TypeVar("T", bound=Tensor)
-is_profiling = torch.autograd._profiler_enabled
+has_profiler = torch.autograd._profiler_enabled  # any on this thread, `recording`'s too
 no_torch_function = torch._C.DisableTorchFunctionSubclass
 _library = torch.library.Library("aten", "IMPL")
 

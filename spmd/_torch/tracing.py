@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch._dynamo  # optimizers import it on first use, which must not happen inside a trace
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dispatch.python import no_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
@@ -36,17 +36,7 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map
 
-from spmd._torch.ops import schema
-
-__all__ = [
-    "FakeTensor",
-    "FakeTensorMode",
-    "OpOverload",
-    "enable_python_dispatcher",
-    "schema",
-    "tree_leaves",
-    "tree_map",
-]
+__all__ = ["FakeTensor", "FakeTensorMode", "tree_leaves", "tree_map"]
 
 dispatch_modes = _get_current_dispatch_mode_stack
 no_function_modes = torch._C.DisableTorchFunction

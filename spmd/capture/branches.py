@@ -21,9 +21,10 @@ from torch import Tensor, fx
 
 from spmd._torch import tracing
 from spmd._torch.autograd import plainly
+from spmd._torch.ops import OpOverload
 from spmd._torch.shapes import depends_on_data, symbols_of
 from spmd.capture.aten.arithmetic import Arithmetic, Fault, has_tensor_form
-from spmd.capture.aten.builder import CPU, ancestors, is_random
+from spmd.capture.aten.builder import CPU, is_random
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.inputs import Inputs
 from spmd.capture.origins import (
@@ -41,7 +42,8 @@ from spmd.capture.python.scalars import Expr, Scalar
 from spmd.errors import OtherBranch
 from spmd.ir import Origin, Role
 from spmd.ir import branches as ops
-from spmd.ir.eager import body_of
+from spmd.ir.eager import eager_call_of
+from spmd.ir.nodes import walk_back
 from spmd.ir.sizes import Symbolic, expression
 from spmd.state.parts import is_distributed
 
@@ -227,10 +229,8 @@ class Branches:
 
     def _retrace_as_numbers(self, tensors: list[Tensor]) -> None:
         """If the tensors come from 0-d inputs alone, those are better traced as Python numbers."""
-        with self._recorder.editing() as builder:
-            nodes = [builder.node(self._recorder.value(each)) for each in tensors]
         found = set()
-        for node in ancestors(*nodes):
+        for node in walk_back(*map(self._recorder.node, tensors)):
             value = node.meta["val"]
             is_single = isinstance(value, Tensor) and value.dim() == 0
             if not is_single or is_random(node.target, node.args, node.kwargs):
@@ -282,7 +282,7 @@ class Branches:
                 if isinstance(v, Tensor) or symbols_of(v)
             ]
         inputs, counts = [], False
-        for node in ancestors(*nodes, stop=self._recorder.constants.__contains__):
+        for node in walk_back(*nodes, stop=self._recorder.constants.__contains__):
             dtype = getattr(node.meta["val"], "dtype", torch.int64)
             if dtype.is_floating_point or not (node.op == "placeholder" or _is_local(node)):
                 return None, False
@@ -342,9 +342,7 @@ class Branches:
         shape = list(self._constant(tuple(value.shape)))
         with self._recorder.editing() as builder:
             node = builder.emit(ops.sized, self._recorder.value(value), shape)
-            result = builder.fakes.fresh(node.meta["val"])
-            self._recorder.define(result, node)
-        return result
+            return self._recorder.tensor(node)
 
     def learn_from(self, error: BaseException) -> bool:
         """Notes the sizes that torch needed as constants. Returns whether any is new."""
@@ -362,7 +360,7 @@ class Branches:
             val = builder.fakes.result(aten.empty.memory_format, ([],), kind)
             node = builder.append(aten.full.default, ([], builder.lower(size)), kind, val)
         # What a later op of this side assumes of the size must not make the check a constant.
-        for each in ancestors(
+        for each in walk_back(
             *node.all_input_nodes, stop=lambda n: isinstance(n.meta["val"], Tensor)
         ):
             if depends_on_data(expression(each.meta["val"])):
@@ -372,8 +370,7 @@ class Branches:
     def _read(self, tensor: Tensor, is_truth: bool) -> list[int]:
         if tensor.is_floating_point() or tensor.is_complex():  # it would never come again
             self._origins.refuse(READS_A_VALUE, USE_WHERE)
-        with self._recorder.editing() as builder:
-            node = builder.node(self._recorder.value(tensor))
+        node = self._recorder.node(tensor)
         if not is_truth:
             self._note_entry(node)
         return self._learn(node, is_truth)
@@ -478,7 +475,7 @@ class Branches:
 
     def _computed(self, node: fx.Node) -> list[int] | None:
         """The node's elements, if this rank can compute them with no parameter and no draw."""
-        needed = list(ancestors(node, stop=self._reals.__contains__))
+        needed = list(walk_back(node, stop=self._reals.__contains__))
         inputs = {each for each in needed if each.op == "placeholder"}
         sources = self._local_inputs() if inputs else {}
         if not inputs <= sources.keys() or not all(map(_is_local, set(needed) - inputs)):
@@ -491,7 +488,7 @@ class Branches:
         check of its own could never fail, and would cost a trace and a probe."""
         if not self._checked:
             return None
-        needed = list(ancestors(node, stop=self._checked.__contains__))
+        needed = list(walk_back(node, stop=self._checked.__contains__))
         sources = {each: (real, False) for each, real in self._recorder.constants.items()}
         if not all(n in sources if n.op == "placeholder" else _is_local(n) for n in needed):
             return None
@@ -520,7 +517,9 @@ class Branches:
         roots = [self.nodes[i] for i in checked]
         if last := max((self.nodes[i] for i in (*checked, *held)), default=None):
             earlier = (node for node in nodes if node < last)
-            roots += [n for n in earlier if is_random(n.target, n.args, n.kwargs) or body_of(n)]
+            roots += [
+                n for n in earlier if is_random(n.target, n.args, n.kwargs) or eager_call_of(n)
+            ]
         for index in set(held) - set(checked):  # other ranks check it, with the same collectives
             check = self.nodes[index]
             self._builder.origin = check.meta["origin"]
@@ -537,7 +536,7 @@ class Branches:
         for index, node in enumerate(self._sources):
             copies[node] = graph.placeholder(f"input_{index}")
         for index, (node, check) in enumerate(zip(self._early, path.early, strict=True)):
-            for each in sorted(ancestors(node, stop=copies.__contains__)):
+            for each in sorted(walk_back(node, stop=copies.__contains__)):
                 args, kwargs = fx.map_arg((each.args, each.kwargs), copies.__getitem__)
                 copies[each] = graph.call_function(each.target, args, kwargs)  # type: ignore[arg-type]
             graph.call_function(ops.compare, (copies[node], index, check.value))
@@ -563,7 +562,7 @@ def _evaluate(
 
 
 def _is_local(node: fx.Node) -> bool:
-    if not isinstance(node.target, tracing.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return node.target is operator.getitem or isinstance(node.meta["val"], Symbolic | int)
     is_plain = node.target.namespace == "aten" or node.target is ops.sized
     return is_plain and not is_random(node.target, node.args, node.kwargs)

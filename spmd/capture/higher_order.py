@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from spmd._torch import flex, tracing
+from spmd.capture.aten.autocast import autocast
 from spmd.capture.aten.builder import same_sizes
 from spmd.capture.aten.subgraphs import Differentiable, Subgraphs, is_tensor
 from spmd.capture.inputs import Inputs
@@ -37,12 +38,6 @@ def _choice(name: str, graphs: Sequence[fx.GraphModule]) -> Body:
 
 def _kinds(tensors: Sequence[Tensor]) -> list[Any]:
     return [(each.dtype, each.device) for each in tensors]
-
-
-def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
-    is_cast = torch.is_autocast_enabled(kind) and tensor.dtype is not torch.float64
-    return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor
 
 
 class HigherOrderOps:
@@ -105,7 +100,7 @@ class HigherOrderOps:
         score_args: tuple[Any, ...],
         mask_args: tuple[Any, ...],
     ) -> Any:
-        qkv = [_autocast(each) for each in (query, key, value)]
+        qkv = [autocast(each) for each in (query, key, value)]
         # The functions look their row and head up in these, which are split as the query is.
         places = [torch.arange(n, dtype=torch.int32, device=query.device) for n in query.shape[:2]]
         inside = Subgraphs(

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
@@ -53,17 +53,13 @@ def _pick(is_skipped: bool, old: Any, new: Any) -> Any:
 class LossScaling:
     def __init__(self, functions: Functions, tracker: ObjectTracker, prints: PrintRecorder) -> None:
         self.measured: list[Expr] = []  # what the step counts that Python keeps depend on
-        self._functions, self._tracker, self._prints = functions, tracker, prints
+        self._tracker, self._prints = tracker, prints
         self._inputs, self._recorder = tracker.inputs, tracker.inputs.recorder
         self._found_inf: Tensor | None = None  # that a fused optimizer was last given
         handlers: dict[Any, Any] = {amp.unscale: _unscale, amp.update_scale: _update_scale}
         handlers |= {fn: functools.partial(self._fused, fn.__name__) for fn in amp.FUSED_UPDATES}
         for fn, handler in (handlers | {amp.subtract_each: self._subtract}).items():
-            functions.handlers[fn] = functools.partial(self._in_mode, handler)
-
-    def _in_mode(self, handler: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self._functions:
-            return handler(*args, **kwargs)
+            functions.handlers[fn] = functools.partial(functions.call_instead, handler)
 
     def maybe_step(
         self, original: Any, scaler: Any, opt: Any, state: Any, *a: Any, **k: Any

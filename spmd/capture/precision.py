@@ -21,12 +21,11 @@ from torch.overrides import TorchFunctionMode
 
 from spmd import ir
 from spmd._torch import tracing
-from spmd._torch.autograd import is_accumulating
-from spmd.capture.aten.builder import ancestors
+from spmd._torch.autograd import accumulating_node
 from spmd.capture.inputs import FakeInput, Inputs
 from spmd.capture.origins import TORCH, calling_frame
 from spmd.capture.python.frames import unwatched
-from spmd.ir.nodes import phase
+from spmd.ir.nodes import phase, walk_back
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
@@ -152,7 +151,7 @@ class ParameterCasts(TorchFunctionMode):
     def _is_inside(self, parameter: Tensor) -> bool:
         """Whether the running code is part of a module's forward pass, or of its backward pass."""
         origins, caller = self._origins, calling_frame(TORCH)
-        if is_accumulating():
+        if accumulating_node() is not None:
             return False
         if origins.modules:
             return not (self._has_gradients and _is_in_optimizer())
@@ -168,11 +167,11 @@ class ParameterCasts(TorchFunctionMode):
         """What the tensor is computed from, other than by way of gradients."""
         value = self._recorder.view(tensor).storage.value if tensor in self._recorder else None
         nodes = [value] if isinstance(value, fx.Node) else []
-        return ancestors(*nodes, stop=lambda n: phase(n) == "backward" or n.target is ir.read_grad)
+        return walk_back(*nodes, stop=lambda n: phase(n) == "backward" or n.target is ir.read_grad)
 
     def _is_activation(self, tensor: Tensor) -> bool:
         passed = {given.node for given in self._given.values() if not given.where.role.is_state}
-        is_recomputed = self._origins.backward_depth and not is_accumulating()
+        is_recomputed = self._origins.backward_depth and accumulating_node() is None
         return is_recomputed or any(n in self._nodes or n in passed for n in self._sources(tensor))
 
     def _is_rounded(self, value: Tensor, parameter: FakeInput) -> bool:

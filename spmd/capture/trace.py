@@ -17,6 +17,7 @@ from torch import Tensor, fx, nn
 from spmd import ir
 from spmd._torch import amp, flex, settings, tracing
 from spmd._torch.disable import MARKING
+from spmd._torch.ops import enable_python_dispatcher
 from spmd.capture import checks
 from spmd.capture.aten.builder import Builder
 from spmd.capture.aten.finalize import CapturedGraph, GraphFinalizer
@@ -281,7 +282,7 @@ class _Trace:
             wrapped(*flex.WARNING, flex.unless_about_compiling),
             self._draws.recording(),
             TritonLaunches(self._tracker).recording(),
-            *([tracing.enable_python_dispatcher()] if self._inputs.symbols else []),
+            *([enable_python_dispatcher()] if self._inputs.symbols else []),
             self._environment_hooks.watching(),
             self._builder.fake_mode,
             self._recorder,
@@ -335,9 +336,7 @@ class _Trace:
 
     def _run_backward(self, run: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if self._inputs.symbols and any(len(batch.rows) > 1 for batch in self._call.batches):
-            with self._recorder.editing() as builder:
-                values = (self._recorder.value(each) for each in roots if isinstance(each, Tensor))
-                self._losses += map(builder.node, values)
+            self._losses += [self._recorder.node(t) for t in roots if isinstance(t, Tensor)]
         # The function mode is off inside `backward`, but hooks and recomputation need it.
         gradients = self._gradients
         noted = gradients.accumulating() if kwargs["accumulate_grad"] else contextlib.nullcontext()

@@ -78,8 +78,7 @@ class PaddedGradients(Gradients):
             builder.origin = ir.Origin("backward", UNUSED)
             zeros = builder.emit(no_gradient, list(owner.shape), owner.dtype, owner.device, name)
             if (grad := owner.grad) is None:
-                owner.grad = grad = builder.fakes.fresh(zeros.meta["val"])
-                recorder.define(grad, zeros)
+                owner.grad = recorder.tensor(zeros)
             else:
                 recorder.write(grad, builder.emit(aten.add.Tensor, recorder.value(grad), zeros))
         self._unreduced.add(id(owner))

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 
-from spmd.comm.shared_memory import Mapping, Region
+from spmd.comm.shared_memory import MappedFile, Region
 
 SWITCH = "SPMD_SHARED_MEMORY"  # at 0, every rank is treated as if it had a machine of its own
 STAGING_BYTES = 2**19  # of memory that each rank always shows its local peers
@@ -60,7 +60,7 @@ class LocalPeers:
 
     def __init__(self, rank: int, seconds: float) -> None:
         self.rank, self.seconds = rank, seconds
-        self.staging: dict[int, Mapping] = {}  # of each local peer, and of this rank
+        self.staging: dict[int, MappedFile] = {}  # of each local peer, and of this rank
         self._machines: list[int] = []  # for each rank, a number that only its local peers share
         self._processes: dict[int, int] = {}
         self._outboxes: dict[int, int] = {}
@@ -70,7 +70,7 @@ class LocalPeers:
         self._records: Counter[int] = Counter()  # unread ones, whose senders wait for this rank
         self._served: dict[tuple[int, ...], bool] = {}
         self._messages: dict[tuple[int, int, int], bytes] = {}
-        self._mappings = weakref.WeakValueDictionary[tuple[int, int], Mapping]()
+        self._mappings = weakref.WeakValueDictionary[tuple[int, int], MappedFile]()
         self._close = weakref.finalize(self, _close_all, self._descriptors)
         self._close.atexit = False
 
@@ -107,7 +107,7 @@ class LocalPeers:
     def _reach(self, peer: int, process: int, secret: int, entrance: int, *staging: int) -> None:
         folder = f"/proc/{process}/fd"
         if f"spmd-{secret}" in os.readlink(f"{folder}/{staging[0]}"):
-            self.staging[peer] = Mapping(process, *staging)
+            self.staging[peer] = MappedFile(process, *staging)
             self._outboxes[peer] = os.open(f"{folder}/{entrance}", os.O_WRONLY | os.O_NONBLOCK)
             self._descriptors.append(self._outboxes[peer])
             self._processes[peer] = process
@@ -129,10 +129,10 @@ class LocalPeers:
             self._served[key] = all(map(self.include, [group, *runs]))
         return self._served[key]
 
-    def mapping(self, peer: int, place: Region) -> Mapping:
+    def mapping(self, peer: int, place: Region) -> MappedFile:
         if (found := self._mappings.get((peer, place.inode))) is None:
             try:
-                found = Mapping(self._processes[peer], place.descriptor, place.inode)
+                found = MappedFile(self._processes[peer], place.descriptor, place.inode)
             except (FileNotFoundError, ProcessLookupError) as error:
                 raise PeerGone(f"Rank {peer} has ended.") from error
             self._mappings[peer, place.inode] = found

@@ -61,7 +61,7 @@ def region_of(memory: Tensor) -> Region:
     return Region(file.descriptor, file.inode, int(offset), memory.nbytes)
 
 
-class Mapping:
+class MappedFile:
     """A process's file, mapped for as long as this object lives."""
 
     def __init__(self, process: int, descriptor: int, inode: int) -> None:

@@ -22,7 +22,7 @@ from spmd.comm.local_peers import (
     PeerLate,
     PeerOutOfStep,
 )
-from spmd.comm.shared_memory import Mapping, Region, region_of
+from spmd.comm.shared_memory import MappedFile, Region, region_of
 
 _OFFER = struct.Struct("<5q")  # a tag, then a `Region`
 _HALF = STAGING_BYTES // 2
@@ -39,7 +39,7 @@ class Window:
     def __init__(self, peers: Sequence[int]) -> None:
         self._peers = peers
         self._places: list[Region] = []
-        self._mappings: list[Mapping] = []
+        self._mappings: list[MappedFile] = []
 
     def open(self, local_peers: LocalPeers, memory: Tensor, tag: int) -> None:
         self._local_peers, self._dtype = local_peers, memory.dtype

@@ -22,7 +22,7 @@ from spmd import ir
 from spmd._torch import tracing
 from spmd._torch.ops import OpOverload, given_arguments, is_kernel, returns_nothing
 from spmd._torch.shapes import largest
-from spmd._torch.tensors import is_profiling, recording
+from spmd._torch.tensors import has_profiler, recording
 from spmd.backends import target_for
 from spmd.backends.segments import SegmentCall
 from spmd.cost.memory import alias_root, is_alias, output_bytes
@@ -141,7 +141,7 @@ def _rise(prepare: Callable[[], Callable[[], Any]], device: torch.device) -> tup
         levels = list(itertools.accumulate(changes[first + 2 : last], initial=0))
         return max(levels), levels[-1]
 
-    if not is_profiling():
+    if not has_profiler():
         return measure()
     with ThreadPoolExecutor(1) as thread:  # only then, as cuBLAS keeps a workspace for each thread
         return thread.submit(measure).result()

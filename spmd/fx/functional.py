@@ -124,9 +124,8 @@ class _Tracer(TorchFunctionMode):
         self._has_gradients = torch.is_grad_enabled()
         self._autocast = tracing.autocast_state()
         self._inputs: dict[Tensor, tuple[Tensor, Tensor]] = {}  # each with its real and first value
-        self._relied_on: list[
-            dict[Tensor, Tensor]
-        ] = []  # for each leaf call, values that must stay
+        # For each leaf call, the values that must stay.
+        self._relied_on: list[dict[Tensor, Tensor]] = []
 
     def run(self, args: Any, kwargs: dict[str, Any]) -> None:
         with wrapped(self.graph, "create_node", self._create_node):

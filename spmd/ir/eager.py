@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, fx
 
 _keys = itertools.count()
-_bodies: weakref.WeakValueDictionary[int, Body] = weakref.WeakValueDictionary()
+_bodies: weakref.WeakValueDictionary[int, EagerCall] = weakref.WeakValueDictionary()
 
 
-class Body:
+class EagerCall:
     """What one node runs. The node names it by `key`, and the capture keeps it alive."""
 
     holds_objects = False  # it has results that are no part of the graph, and stay on its rank
@@ -41,10 +41,9 @@ for _name, _tags in (("run", ()), ("run_random", (torch.Tag.nondeterministic_see
     torch.library.impl(_name, "CompositeExplicitAutograd", lambda *a: _bodies[a[2]].run(*a[:2]))
     torch.library.register_fake(_name, lambda *a: _bodies[a[2]].zeros(*a[:2]))
 run = torch.ops.spmd_eager.run.default
-run_random = (
-    torch.ops.spmd_eager.run_random.default
-)  # ranks that act as one take the first's results
+# Ranks that act as one take the first one's results.
+run_random = torch.ops.spmd_eager.run_random.default
 
 
-def body_of(node: fx.Node) -> Body | None:
+def eager_call_of(node: fx.Node) -> EagerCall | None:
     return _bodies[node.args[2]] if node.target in (run, run_random) else None  # type: ignore[index]

@@ -71,18 +71,31 @@ def packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
+def last_node(graph: fx.Graph) -> fx.Node:
+    return next(iter(reversed(graph.nodes)))
+
+
 def calls_of(graph: fx.Graph, op: Any) -> list[fx.Node]:
     return graph.find_nodes(op="call_function", target=op)
 
 
+def walk_back(
+    *nodes: fx.Node, stop: Callable[[fx.Node], Any] = lambda node: False
+) -> Iterator[fx.Node]:
+    """The nodes and all that they are computed from, without passing those that `stop` picks."""
+    stack = list(dict.fromkeys(nodes))
+    seen = set(stack)
+    while stack:
+        node = stack.pop()
+        if not stop(node):
+            yield node
+            stack += [arg for arg in node.all_input_nodes if arg not in seen]
+            seen.update(node.all_input_nodes)
+
+
 def ancestors(nodes: Iterable[fx.Node], admits: Callable[[fx.Node], Any]) -> list[fx.Node]:
     """These nodes and all that they need, in the graph's order, as far as each is admitted."""
-    found, todo = set(), list(nodes)
-    while todo:
-        if (node := todo.pop()) not in found and admits(node):
-            found.add(node)
-            todo += node.all_input_nodes
-    return sorted(found)
+    return sorted(walk_back(*nodes, stop=lambda node: not admits(node)))
 
 
 def descendants(graph: fx.Graph, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:

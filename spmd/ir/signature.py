@@ -15,6 +15,11 @@ from spmd.ir.effects import is_collective
 from spmd.ir.nodes import argument, static_value
 
 
+def digest(value: Any) -> int:
+    """A hash of plain values that is equal on all ranks, and fits an int64."""
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
 def _describe(kind: Any, groups: Sequence[str], dtype: Any, shapes: Any) -> str:
     roles = list(map(collectives.relative_ranks, groups))
     # Groups that never meet may hold different shards, so only the whole world's sizes must agree.
@@ -24,8 +29,7 @@ def _describe(kind: Any, groups: Sequence[str], dtype: Any, shapes: Any) -> str:
         return line
     if len(shapes) == 1:
         return f"{line}: {shapes[0]}"
-    digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:8]
-    return f"{line}: {len(shapes)} tensors, shapes {digest}"
+    return f"{line}: {len(shapes)} tensors, shapes {digest(shapes):x}"
 
 
 def _line(node: fx.Node, numbers: dict[Any, int]) -> str | None:
@@ -59,8 +63,7 @@ def _owners(node: fx.Node) -> str:
         return ""
     if len(names) == 1:
         return f" for {names[0]}"
-    digest = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
-    return f" for {names[0]} and {len(names) - 1} more (names {digest})"
+    return f" for {names[0]} and {len(names) - 1} more (names {digest(names):x})"
 
 
 def signature(graph: fx.Graph) -> str:

@@ -21,11 +21,11 @@ from spmd.ir.nodes import tensors_in
 from spmd.ir.rewriting import has_values
 
 
-def _signature(value: Any) -> Hashable:
+def _layout_key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return shape_of(value), tuple(map(extent, value.stride())), value.dtype, value.device
     if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
+        return tuple(map(_layout_key, value))
     return repr(value)
 
 
@@ -44,7 +44,7 @@ def propagate_strides(graph: fx.Graph, seen: dict[Hashable, Any]) -> None:
             node.meta["val"] = node.args[0].meta["val"][node.args[1]]
         elif is_kernel(node.target) and not mutates(node.target) and is_known(val):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda arg: arg.meta["val"])
-            key = node.target, _signature(args), _signature(list(kwargs.items()))
+            key = node.target, _layout_key(args), _layout_key(list(kwargs.items()))
             if key not in seen:
                 # An op that fails here keeps its value, which may cost a copy and nothing more.
                 with (

@@ -19,7 +19,7 @@ from spmd.ir.collectives import advance, fill, finish, start
 from spmd.ir.effects import Effects, buffer_lifetimes, in_flight
 from spmd.ir.layouts import unpinned_operands
 from spmd.ir.meta import ModuleMeta, NodeMeta, Stage
-from spmd.ir.nodes import kind_of
+from spmd.ir.nodes import kind_of, last_node
 
 Faults = Iterator[str]
 
@@ -153,7 +153,7 @@ def interface(graph: fx.Graph) -> tuple[int, int]:
 def check_structure(graph: fx.Graph, expected: tuple[int, int], lint: bool = True) -> None:
     if lint or not is_ordered(graph):
         graph.lint()
-    if next(iter(reversed(graph.nodes))).op != "output":
+    if last_node(graph).op != "output":
         raise RuntimeError("there are nodes after the output, or there is no output")
     if (found := interface(graph)) != expected:
         raise RuntimeError(f"the graph has {found} inputs and outputs, and had {expected}")

@@ -72,7 +72,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     for name, node in plan.fallbacks.items():
         if group_of(node):  # the user has asked for whole values
             continue
-        name = "marked code" if eager.body_of(node) else name
+        name = "marked code" if eager.eager_call_of(node) else name
         warnings.warn(
             f"spmd cannot run {name} on shards here, so every rank gathers its inputs and computes "
             f"all of it.{user_line(node)}",
@@ -106,7 +106,7 @@ def _share_eager_results(graph: fx.Graph, axes: Sequence[Axis]) -> None:
     is_staged = any(axis.strategy.pipeline for axis in axes)
     is_one_device = any(axis.size > 1 and not axis.per_rank for axis in axes)
     for node in graph.nodes if is_staged or is_one_device else ():
-        if body := eager.body_of(node):
+        if body := eager.eager_call_of(node):
             node.target = eager.run_random
             if is_staged and body.holds_objects:
                 raise PartitionError(

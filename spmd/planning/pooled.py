@@ -18,13 +18,13 @@ from spmd.comm import channel, lost_ranks_explained
 from spmd.errors import PartitionError
 from spmd.ir import collectives
 from spmd.ir.nodes import insert_call
+from spmd.ir.signature import digest
 from spmd.modes import Hybrid, Partitioned, PipelineParallel
 from spmd.partition import Axis, Strategy
 from spmd.partition.placement import Shard
 from spmd.partition.propagate import returned_specs
 from spmd.pipelining.microbatches import take_rows
 from spmd.planning.layouts import Layout
-from spmd.runtime.agreement import digest
 from spmd.runtime.batches import Batches, describe
 
 _WHY = "AutoParallel chose a layout in which ranks pool their rows"

@@ -6,7 +6,6 @@ The usual call compares one fingerprint. Only if those differ do the `check_` me
 from __future__ import annotations
 
 import functools
-import hashlib
 import itertools
 import operator
 from collections import Counter
@@ -26,6 +25,7 @@ from spmd.comm import channel, checksums, name_ranks, shard_counts
 from spmd.errors import RankError
 from spmd.ir import Role
 from spmd.ir.nodes import packet
+from spmd.ir.signature import digest
 from spmd.ir.sizes import Symbolic
 from spmd.partition.divergence import state_nodes, update_nodes
 from spmd.runtime.compiler import Options, partition_step
@@ -55,11 +55,6 @@ SAME_UPDATE = (
     "Ranks must agree on whether and how to update. Branch on a value that they share, such as "
     "the gradient norm that clip_grad_norm_ returns, and call backward() on every rank."
 )
-
-
-def digest(value: Any) -> int:
-    data = value if isinstance(value, bytes) else repr(value).encode()
-    return int.from_bytes(hashlib.blake2b(data, digest_size=7).digest(), "little")
 
 
 def xor(digests: Iterable[int]) -> int:

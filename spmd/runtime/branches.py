@@ -25,10 +25,11 @@ from spmd.errors import OtherBranch, RankError
 from spmd.ir.branches import expect, is_shared
 from spmd.ir.collectives import wait
 from spmd.ir.nodes import phase
+from spmd.ir.signature import digest
 from spmd.modes import ParallelMode
 from spmd.modes.base import StrategyMode
 from spmd.runtime import alignment
-from spmd.runtime.agreement import SAME_UPDATE, digest
+from spmd.runtime.agreement import SAME_UPDATE
 
 
 @dataclass
@@ -43,12 +44,12 @@ class Route:
     has_collectives: bool = False  # of the step's own, whose sizes may follow from its checks
     spans: list[Any] = field(default_factory=list)
     usage: int = 0  # a digest of how it uses the parameters, whatever other ranks do
-    company: int = 0  # one of all ranks' usages that it was made for, or 0 if those are equal
-    skeleton: int = 0  # one of the spans that it was aligned to
+    all_usages: int = 0  # one of the ranks' usages that it was made for, or 0 if they are equal
+    spans_digest: int = 0  # one of the spans that it was aligned to
 
     @functools.cached_property
     def summary(self) -> list[int]:
-        return [self.usage, self.company, bool(self.checks)]
+        return [self.usage, self.all_usages, bool(self.checks)]
 
 
 class _Entry(Protocol):
@@ -58,7 +59,7 @@ class _Entry(Protocol):
 Match = TypeVar("Match", bound=tuple[_Entry, Any])
 
 
-def _company(usages: Sequence[int]) -> int:
+def _all_usages(usages: Sequence[int]) -> int:
     return 0 if len(set(usages)) == 1 else digest(sorted(set(usages)))
 
 
@@ -102,7 +103,7 @@ class Branching:
         self._is_staged = any(strategies[d].pipeline for d in dims)
 
     def begin_call(self) -> None:
-        self._company: int | None = None  # None until the other ranks' programs are known
+        self._all_usages: int | None = None  # None until the other ranks' programs are known
         if self._is_used:
             self.outcomes.known.clear()
             self.outcomes.unsteady.clear()
@@ -126,13 +127,13 @@ class Branching:
             return False
         self.reason = "other ranks use other parameters than before"
         is_tried = not self._is_settling and any(route is each for each in self._tried)
-        return not is_tried and self._company in (None, route.company)
+        return not is_tried and self._all_usages in (None, route.all_usages)
 
-    def changes_company(self, summaries: Sequence[Sequence[int]]) -> bool:
+    def needs_other_program(self, summaries: Sequence[Sequence[int]]) -> bool:
         """Takes in each rank's summary. Returns whether any must look for another program."""
         self.may_miss = any(row[2] for row in summaries)
-        self._company = _company([row[0] for row in summaries])
-        return any(row[1] != self._company for row in summaries)
+        self._all_usages = _all_usages([row[0] for row in summaries])
+        return any(row[1] != self._all_usages for row in summaries)
 
     def _open(self, checks: list[Check]) -> list[int]:
         return [i for i, check in enumerate(checks) if check.key not in self.outcomes.known]
@@ -151,7 +152,7 @@ class Branching:
                 if match is not None:
                     route = match[0].route
                     plan = digest(
-                        [route.updates, route.shared, route.skeleton, route.skips_in_python]
+                        [route.updates, route.shared, route.spans_digest, route.skips_in_python]
                     )
                     plan += channel().rank * route.has_collectives  # so that a guess is checked
                     is_open = bool(self._open(route.checks)) or route.skips_in_python
@@ -159,13 +160,13 @@ class Branching:
                 rows = channel().exchange(self._name, row)
             if match is None or not all(row[3] for row in rows):
                 break
-            if not self.changes_company(rows):
-                is_sure = not self._company and not any(row[4] for row in rows)
+            if not self.needs_other_program(rows):
+                is_sure = not self._all_usages and not any(row[4] for row in rows)
                 if is_sure or len({row[5] for row in rows}) == 1:
                     return match
                 break
         self._is_settling = self._is_used = True
-        self._company, self.padding, self._merged = None, None, []
+        self._all_usages, self.padding, self._merged = None, None, []
         return self._settle(lookup, trace, probe, together)
 
     def _settle(self, lookup: Any, trace: Any, probe: Any, together: bool) -> Any:
@@ -185,23 +186,23 @@ class Branching:
                     self.outcomes.skips_in_python, captured = True, None
                     continue
                 opens = [each for row in rows for each in row[3]]
-                company = None if opens else _company([row[1] for row in rows])
+                all_usages = None if opens else _all_usages([row[1] for row in rows])
                 union = _union([row[2] for row in rows])
                 is_lacking = any(row[2] != union[: len(row[2])] for row in rows)
-                padding = union if self._aligns and (company or is_lacking) else None
+                padding = union if self._aligns and (all_usages or is_lacking) else None
                 if padding != self.padding:
                     if (turns := turns + 1) > 8:
                         raise RankError(f"The ranks cannot agree on what {name} trains.")
-                    self.padding, self._company, captured = padding, company, None
+                    self.padding, self._all_usages, captured = padding, all_usages, None
                     continue
                 if not opens:
                     is_late = any(row[0] for row in rows) and not all(row[0] for row in rows)
-                    if company == self._company and not (is_late and together):
+                    if all_usages == self._all_usages and not (is_late and together):
                         if self._is_aligned(own, match is None):
                             return match or self.finished(captured, own)  # type: ignore[arg-type]
                         must_trace = True
-                    must_trace |= is_late and together and company == self._company
-                    self._company = company
+                    must_trace |= is_late and together and all_usages == self._all_usages
+                    self._all_usages = all_usages
                     continue
                 if captured is None:
                     route = self._route(captured := trace())
@@ -214,9 +215,9 @@ class Branching:
 
     def _is_aligned(self, route: Route, is_new: bool) -> bool:
         """Compares the ranks' final paths. False if a program was made for other spans."""
-        control, spans = channel(), route.spans if self._company else []
-        skeleton = None if is_new else route.skeleton
-        rows = control.gather(self._name, [spans, skeleton, route.updates, bool(route.checks)])
+        control, spans = channel(), route.spans if self._all_usages else []
+        spans_digest = None if is_new else route.spans_digest
+        rows = control.gather(self._name, [spans, spans_digest, route.updates, bool(route.checks)])
         self.may_miss = any(row[3] for row in rows)
         if self.may_miss and (odd := [r for r, row in enumerate(rows) if row[2] != rows[0][2]]):
             raise RankError(
@@ -224,9 +225,9 @@ class Branching:
                 f"they took different branches.\n  {SAME_UPDATE}"
             )
         self._merged = alignment.merge([row[0] for row in rows])
-        return all(row[1] in (None, self._skeleton()) for row in rows)
+        return all(row[1] in (None, self._spans_digest()) for row in rows)
 
-    def _skeleton(self) -> int:
+    def _spans_digest(self) -> int:
         return digest([span.described() for span in self._merged])
 
     def _route(self, captured: Captured) -> Route:
@@ -249,8 +250,8 @@ class Branching:
     def finished(self, captured: Captured, route: Route | None = None) -> Captured:
         """Fits a capture of the settled path to the other ranks', and gives it its route."""
         route = captured.route = route or self._route(captured)
-        route.company, route.skeleton = self._company or 0, self._skeleton()
-        if self._company:
+        route.all_usages, route.spans_digest = self._all_usages or 0, self._spans_digest()
+        if self._all_usages:
             alignment.align(captured.graph.gm, self._merged, self._gathers)
         for check in route.checks:
             self._remember(check.key, check.value or [])
@@ -316,7 +317,7 @@ class Branching:
                 raise error
             raise on_all_ranks(rebuild(rank, self._name, *json.loads(rows[rank][2]))) from None
         self._is_settling = is_probe or not seen
-        self._company = self._company if is_probe else None
+        self._all_usages = self._all_usages if is_probe else None
         ours = [seen[rank] for rank in self._group if rank in seen]
         if not ours:
             return

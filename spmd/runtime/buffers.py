@@ -20,10 +20,10 @@ _FLAT_BYTES = 16 * 2**20  # the most that packing holds twice
 
 
 @dataclass(eq=False)
-class Tenant:
+class ProgramBuffers:
     """One program's buffers, and the objects that `attach` to them."""
 
-    buffers: Sequence[BufferAllocation]
+    allocations: Sequence[BufferAllocation]
     bound: Sequence[Any]
 
 
@@ -35,38 +35,38 @@ class BufferPool:
 
     def __init__(self) -> None:
         self._arenas: dict[tuple[torch.device, Hashable], Arena] = {}
-        self._tenants: weakref.WeakSet[Tenant] = weakref.WeakSet()
-        self._is_vacant = False
+        self._programs: weakref.WeakSet[ProgramBuffers] = weakref.WeakSet()
+        self._is_released = False
         self.graphs: weakref.WeakSet[Any] = weakref.WeakSet()  # CUDA's, which share memory too
 
     @property
     def nbytes(self) -> int:
         return sum(len(arena.memory) for arena in self._arenas.values())
 
-    def admit(self, tenant: Tenant) -> None:
-        self._tenants.add(tenant)
-        if not self._is_vacant:
-            self._house([tenant])
+    def add(self, program: ProgramBuffers) -> None:
+        self._programs.add(program)
+        if not self._is_released:
+            self._allocate([program])
 
-    def keep_only(self, tenants: Iterable[Tenant]) -> None:
-        """Forgets the other tenants, which must never run again."""
-        self._tenants = weakref.WeakSet(tenants)
+    def keep_only(self, programs: Iterable[ProgramBuffers]) -> None:
+        """Forgets the other programs, which must never run again."""
+        self._programs = weakref.WeakSet(programs)
 
     @contextlib.contextmanager
-    def vacated(self) -> Iterator[None]:
-        """Frees all the memory for a while, then takes just what the tenants need."""
+    def released(self) -> Iterator[None]:
+        """Frees all the memory for a while, then takes just what the programs need."""
         while self._arenas:
             self._arenas.popitem()[1].free()
-        self._is_vacant = True
+        self._is_released = True
         try:
             yield
         finally:
-            self._is_vacant = False
-            self._house(list(self._tenants))
+            self._is_released = False
+            self._allocate(list(self._programs))
 
     @torch.inference_mode(False)
-    def _house(self, tenants: list[Tenant]) -> None:
-        buffers = [buffer for each in self._tenants for buffer in each.buffers]
+    def _allocate(self, programs: list[ProgramBuffers]) -> None:
+        buffers = [buffer for each in self._programs for buffer in each.allocations]
         shared = {(each.device, each.key) for each in buffers if each.is_shared}
         for place, size in arena_sizes(buffers).items():
             old = self._arenas.get(place)
@@ -74,8 +74,8 @@ class BufferPool:
                 if old is not None:
                     self._arenas.pop(place).free()
                 self._arenas[place] = Arena(size, place[0], place in shared)
-                tenants = list(self._tenants)
-        for each in (each for tenant in tenants for each in tenant.bound):
+                programs = list(self._programs)
+        for each in (each for program in programs for each in program.bound):
             each.attach(self._arenas)
 
 

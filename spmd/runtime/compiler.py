@@ -140,7 +140,7 @@ def build_executable(
             for piece in program.staged.loop.pieces:
                 _generate_piece(piece, backend, program, options)
         if options.pool is not None:
-            options.pool.admit(executable.tenant)
+            options.pool.add(executable.buffers)
             if backend is not None:
                 executable.generate_code(backend, options.pool)
     return executable

@@ -21,7 +21,7 @@ from spmd.passes.context import Context
 from spmd.passes.lower.defer import split_tail
 from spmd.passes.lower.multi_tensor_apply import MultiTensorApply, Update
 from spmd.passes.lower.replays import with_graphs
-from spmd.runtime.buffers import SMALL_BYTES, BufferPool, Tenant, pack
+from spmd.runtime.buffers import SMALL_BYTES, BufferPool, ProgramBuffers, pack
 from spmd.runtime.transaction import Transaction
 from spmd.state.offload_store import can_move, is_offloaded, is_packed
 
@@ -36,8 +36,8 @@ class Executable:
         self.gm, self.context, self._written = gm, context, written
         self.signature = signature(gm.graph)
         buffers = {buffer for node in gm.graph.nodes for buffer in collectives.buffers(node)}
-        self.tenant = Tenant(list(buffers), gm.meta["bound"])
-        self._neighbours = _neighbours(gm.graph)
+        self.buffers = ProgramBuffers(list(buffers), gm.meta["bound"])
+        self._to_pack = _to_pack(gm.graph)
         calls = {node: node.meta.get("runtime") for node in gm.graph.nodes}
         self._updates = {
             node: call for node, call in calls.items() if isinstance(call, MultiTensorApply)
@@ -79,12 +79,12 @@ class Executable:
         self._function = self._function or backends.eager(self.gm, ())
         self._run = functools.partial(self._function, *bound)
         self._passed: list[Any] = list(state[len(bound) :])
-        self._fleeting: list[tuple[int, weakref.ref[Tensor]]] = []
+        self._weak_gradients: list[tuple[int, weakref.ref[Tensor]]] = []
         self._written_state = [bound[i] for i in self._written if i < len(bound)]
         self._written_passed = [i - len(bound) for i in self._written if i >= len(bound)]
         with torch.no_grad():
             self._offload(state)
-            for indices in self._neighbours:
+            for indices in self._to_pack:
                 pack([state[index] for index in indices])
 
     def _offload(self, state: Sequence[Tensor]) -> None:
@@ -110,11 +110,11 @@ class Executable:
 
     def __call__(self, *rest: Any) -> list[Any]:
         passed = [*self._passed, *rest]
-        for index, gradient in self._fleeting:
+        for index, gradient in self._weak_gradients:
             passed[index] = gradient()
-        if not self._fleeting:  # a step may drop a `.grad`, and its memory should go with it
+        if not self._weak_gradients:  # a step may drop a `.grad`, and its memory should go with it
             for index in self._gradients:
-                self._fleeting.append((index, weakref.ref(passed[index])))
+                self._weak_gradients.append((index, weakref.ref(passed[index])))
                 self._passed[index] = None
         outputs = plainly(self._run, *passed)
         # Kernels write through addresses, which autograd's check for stale values cannot see.
@@ -135,7 +135,7 @@ def written_inputs(graph: fx.Graph) -> list[int]:
     ]
 
 
-def _neighbours(graph: fx.Graph) -> list[list[int]]:
+def _to_pack(graph: fx.Graph) -> list[list[int]]:
     """Lists of small state inputs that the update takes as one if they lie in this order."""
     index = {node: i for i, node in enumerate(graph.find_nodes(op="placeholder", sort=True))}
     lists = []

@@ -16,7 +16,7 @@ class Offer(NamedTuple):
     shapes: int = 0  # a digest of a joined batch's sizes
     even_shapes: int = 0  # of those that must be equal, if the program lets others differ
     usage: int = 0  # this and the next two are its route's
-    company: int = 0
+    all_usages: int = 0
     has_checks: int = 0
     written: int = 0  # this and the next are `shard_counts`
     serialised: int = 0

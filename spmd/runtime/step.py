@@ -28,9 +28,10 @@ from spmd.comm import channel, deferred, lost_ranks_explained, shard_counts, sig
 from spmd.comm.launch import ensure_process_group
 from spmd.errors import PartitionError, RankError, SpmdError
 from spmd.ir import Role
+from spmd.ir.signature import digest
 from spmd.modes import ParallelMode
 from spmd.runtime import unreduced
-from spmd.runtime.agreement import Agreement, digest, xor
+from spmd.runtime.agreement import Agreement, xor
 from spmd.runtime.batches import Batches, Position, describe, positions
 from spmd.runtime.branches import Branching, Route
 from spmd.runtime.buffers import BufferPool
@@ -249,8 +250,10 @@ class Step:
         if not is_unanimous:
             shard_counts.check_written([each.written for each in offers])
             shard_counts.check_serialised([each.serialised for each in offers])
-        routes = [(each.usage, each.company, each.has_checks) for each in offers if each.is_ready]
-        if len(routes) == len(offers) and self.branching.changes_company(routes):
+        routes = [
+            (each.usage, each.all_usages, each.has_checks) for each in offers if each.is_ready
+        ]
+        if len(routes) == len(offers) and self.branching.needs_other_program(routes):
             if is_first:  # now each looks for a program that fits with the others'
                 return self._agreed(arguments, positional, last, is_first=False)
             match = None
@@ -294,7 +297,7 @@ class Step:
             shapes=shapes,
             even_shapes=even_shapes,
             usage=entry.route.usage,
-            company=entry.route.company,
+            all_usages=entry.route.all_usages,
             has_checks=bool(entry.route.checks),
         )
 

@@ -24,13 +24,13 @@ from spmd.cost.profiler import Profiler
 from spmd.errors import RankError, SpmdError
 from spmd.ir.collectives import arena_sizes
 from spmd.ir.nodes import tensors_in
+from spmd.ir.signature import digest
 from spmd.ir.sizes import expression
 from spmd.modes import ParallelMode
 from spmd.passes.context import Pass, Setting
 from spmd.passes.lower.defer import defer_updates
 from spmd.passes.memory.budget import OverBudget, offload_activations, offload_parameters
 from spmd.runtime.accumulation import choose_gradients
-from spmd.runtime.agreement import digest
 from spmd.runtime.buffers import BufferPool
 from spmd.runtime.compiler import Options, compile_program
 from spmd.runtime.executable import Executable
@@ -197,7 +197,7 @@ class Tuning:
             profiler=self._profiler(program),
             store=self._store,
             other_bytes=idle,
-            rooms=arena_sizes(each for t in _tenants(staying) for each in t.buffers),
+            rooms=arena_sizes(each for held in _buffers_of(staying) for each in held.allocations),
             limit=None if self.budget is None else max(int(self.budget / _SLACK), 1),
             inherited=inherited,
             settled=dict(inherited),
@@ -205,11 +205,11 @@ class Tuning:
         if (is_whole := program.partitioned.gm.meta.get("whole_gradients")) is not None:
             setting.settled["whole_gradients"] = int(is_whole)
         options = replace(options, passes=passes, memory_budget=self.budget, setting=setting)
-        with pool.vacated():
+        with pool.released():
             try:
                 self._compile_together(program, options)
             except Exception as error:
-                pool.keep_only(_tenants(others))
+                pool.keep_only(_buffers_of(others))
                 # A stage gets one attempt, or a few if the batch may be what did not fit.
                 self._refusals += self.is_due
                 if not isinstance(error.__cause__, OverBudget) or self._refusals > 2:
@@ -218,7 +218,7 @@ class Tuning:
             finally:
                 self._profiler(program).model.benchmark.state = {}
             staying = staying if setting.is_compatible else []
-            pool.keep_only(_tenants([program, *staying]))
+            pool.keep_only(_buffers_of([program, *staying]))
         self.passes, self._settled = passes, setting.settled
         self._end_stage()
         for each in list(self._plans):
@@ -293,8 +293,8 @@ def _peers(program: Program) -> Sequence[int]:
     return next(ranks for ranks in stages if channel().rank in ranks)
 
 
-def _tenants(programs: Sequence[Program]) -> list[Any]:
-    return [p.executable.tenant for p in programs if isinstance(p.executable, Executable)]
+def _buffers_of(programs: Sequence[Program]) -> list[Any]:
+    return [p.executable.buffers for p in programs if isinstance(p.executable, Executable)]
 
 
 def _other_bytes(program: Program) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +16,7 @@ from spmd._torch.modules import put_tensor
 from spmd.comm import channel, lost_ranks_explained, name_ranks
 from spmd.comm.checksums import bytes_of
 from spmd.errors import RankError, SpmdError
+from spmd.ir.signature import digest
 from spmd.state import aliases, forward_hooks, remote_tensor, sources
 from spmd.state.layout import TensorLayout, layout_of
 from spmd.state.meta_init import buckets, initial_values
@@ -62,9 +62,9 @@ def replace(
 
 def _agree(tensors: list[Tensor]) -> list[bool]:
     """Raises unless all ranks have the same shapes. Returns which of rank 0's are not meta."""
-    kinds = repr([(list(each.shape), each.dtype, _layout_name(each)) for each in tensors])
+    kinds = [(list(each.shape), each.dtype, _layout_name(each)) for each in tensors]
     real = "".join("0" if each.is_meta else "1" for each in tensors)
-    rows = channel().gather(_ACTIVITY, [zlib.crc32(kinds.encode()), real])
+    rows = channel().gather(_ACTIVITY, [digest(kinds), real])
     if odd := [rank for rank, row in enumerate(rows) if row[0] != rows[0][0]]:
         raise RankError(
             f"The tensors on {name_ranks(odd)} differ from rank 0's in number, shape or dtype.\n"

@@ -88,7 +88,7 @@ def test_ranks_of_several_machines_train_alike(ranks, style, machines, is_near):
 
 def test_a_rank_that_cannot_reach_the_others_makes_all_use_gloo(ranks):
     def job():
-        denied = mock.patch("spmd.comm.local_peers.Mapping", side_effect=PermissionError)
+        denied = mock.patch("spmd.comm.local_peers.MappedFile", side_effect=PermissionError)
         with denied if dist.get_rank() == 1 else contextlib.nullcontext(), own_channel():
             step = spmd.compile(parallel_mode=spmd.DataParallel("shard_update"), backend="eager")(
                 oracle.train

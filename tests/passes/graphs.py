@@ -121,7 +121,7 @@ def check(gm, state, *rest, backend="eager", steps=3, **options):
 
 
 def transports(exe):
-    return {type(each.transport) for each in exe.tenant.bound if isinstance(each, Request)}
+    return {type(each.transport) for each in exe.buffers.bound if isinstance(each, Request)}
 
 
 def calls(exe, name):

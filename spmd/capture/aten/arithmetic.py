@@ -146,7 +146,7 @@ class Arithmetic:
         if name.startswith("__i") and base[1:] in _ARITHMETIC:
             base, in_place = base[1:], True
         if base in _FACTORIES:
-            return self._create(fn, base, args, kwargs)
+            return self._create(fn, args, kwargs)
         operands = [*args, *kwargs.values()]
         tensors = [x for x in operands[base == "where" :] if isinstance(x, Tensor)]
         if "out" in kwargs or not any(type(x) is Scalar for x in operands):
@@ -177,7 +177,7 @@ class Arithmetic:
             return args[0].copy_(result)
         return result.to(dtype) if is_narrow else result
 
-    def _create(self, fn: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _create(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Makes the tensor with the example values, for its shape and kind, then fills it."""
         if "fill_value" in kwargs:
             args, kwargs = (*args, kwargs["fill_value"]), dict(kwargs)

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from spmd._torch import tracing
 from spmd._torch.attention import fused_kernels, has_elements, is_transformed
+from spmd.capture.aten.autocast import autocast
 from spmd.capture.python.patches import wrapped
 from spmd.ir.attention import Spec, attention, attention_backward, math_backward
 
@@ -53,7 +54,7 @@ def _as_one_op(
         return None
     if scale is not None and not scale > 0:  # torch's kernels scale what `is_causal` hides
         return None
-    query, key, value, mask = map(_autocast, (query, key, value, attn_mask))
+    query, key, value, mask = map(autocast, (query, key, value, attn_mask))
     if not 0 <= p < 1 or not _fits(query, key, value, mask, is_causal):
         return None
     if query.is_cpu and (lack := query.shape[3] - value.shape[3]) > 0:  # its kernel has one width
@@ -84,14 +85,6 @@ def _as_one_op(
     if kernel == "math":  # which saves none of these, so the step may go on to write to them
         return _Attention.apply(query.clone(), key.clone(), value, mask, spec).clone()
     return _Attention.apply(query, key, value, mask, spec)
-
-
-def _autocast(x: Any) -> Any:
-    if x is None or not x.is_floating_point() or x.dtype is torch.float64:
-        return x
-    kind = x.device.type
-    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return x.to(torch.get_autocast_dtype(kind)) if is_on else x
 
 
 def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Any, is_causal: Any) -> bool:

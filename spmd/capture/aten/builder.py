@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from spmd._torch import tracing
-from spmd._torch.ops import schema
+from spmd._torch.ops import OpOverload, named_arguments, schema
 from spmd.capture.aten.fake_cache import FakeCache
 from spmd.capture.python.scalars import Expr, Tape
 from spmd.ir import Origin
@@ -47,7 +47,7 @@ def val_of(value: Value) -> Any:
 class _HostOp:
     """An op on host scalars, as a function of their numbers. torch runs it, for its rounding."""
 
-    op: tracing.OpOverload
+    op: OpOverload
     args: tuple[Any, ...]
     kwargs: tuple[tuple[str, Any], ...]
     types: str  # 1 and 1.0 are equal keys, but promote differently
@@ -68,28 +68,8 @@ class _HostOp:
         return self.run(*numbers)[0]
 
 
-def ancestors(
-    *nodes: fx.Node, stop: Callable[[fx.Node], bool] = lambda n: False
-) -> Iterator[fx.Node]:
-    """The nodes and all that they are computed from, without passing those that `stop` picks."""
-    stack = list(dict.fromkeys(nodes))
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
-        if not stop(node):
-            yield node
-            stack += [arg for arg in node.all_input_nodes if arg not in seen]
-            seen.update(node.all_input_nodes)
-
-
 def is_random(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     return tracing.is_seeded(op) and named_arguments(op, args, kwargs).get("dropout_p") != 0
-
-
-def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    formals = schema(op).arguments
-    defaults = {a.name: a.default_value for a in formals if a.has_default_value()}
-    return defaults | {a.name: arg for a, arg in zip(formals, args, strict=False)} | kwargs
 
 
 class Builder:

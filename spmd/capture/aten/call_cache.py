@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, fx
 
 from spmd._torch import tracing
-from spmd.capture.aten.builder import HostScalar, Value, ancestors
-from spmd.capture.aten.fake_cache import signature
+from spmd.capture.aten.builder import HostScalar, Value
+from spmd.capture.aten.fake_cache import cache_key
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.python.scalars import Expr, Scalar
+from spmd.ir.nodes import walk_back
 
 # Each returns one new tensor, or with an underscore writes to its first argument. Its nodes
 # follow from the layouts of its tensors and the values of its other arguments, and nothing else.
@@ -92,7 +93,7 @@ class CallCache:
                 operands.append(self._recorder.value(arg))
                 if tracing.is_symbolic(arg) or arg.is_inference():
                     return None, []
-                key.append((signature(arg), self._last_operand_key(operands)))
+                key.append((cache_key(arg), self._last_operand_key(operands)))
             elif kind is Scalar and not arg.expr.measured:
                 key.append(arg.expr)
             elif kind is float or kind in _CONSTANTS:
@@ -114,7 +115,7 @@ class CallCache:
         value, nodes = self._recorder.value(result), []
         if isinstance(value, fx.Node):
             shared = self._builder.numbers
-            nodes = sorted(ancestors(value, stop=lambda node: node in shared or node in operands))
+            nodes = sorted(walk_back(value, stop=lambda node: node in shared or node in operands))
         if all(node > last and node.op == "call_function" for node in nodes):
             layout = self._builder.fakes.val(result)
             self._entries[key] = _Entry(operands, nodes, value, layout)

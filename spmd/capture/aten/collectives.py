@@ -15,10 +15,11 @@ from torch import Tensor, fx
 
 from spmd._torch import distributed
 from spmd._torch.distributed import functional
-from spmd._torch.ops import schema
+from spmd._torch.ops import named_arguments, schema
 from spmd._torch.shapes import depends_on_data
-from spmd.capture.aten.builder import Builder, Value, named_arguments
+from spmd.capture.aten.builder import Builder, Value
 from spmd.capture.origins import Origins
+from spmd.ir.nodes import tensors_in
 from spmd.ir.sizes import expression
 
 aten = torch.ops.aten
@@ -54,7 +55,7 @@ def record(recorder: _Recorder, origins: Origins, op: Any, args: Any, kwargs: An
     reduction = distributed.reduction_name(named["reduce_op"]) if "reduce_op" in named else "max"
     if reduction is None:
         origins.refuse("reduces with a premultiplied sum", "Multiply first, and use ReduceOp.SUM.")
-    tensors = [_listed(arg) for arg in args[:2] if isinstance(arg, Tensor | list)]
+    tensors = [[*tensors_in(arg)] for arg in args[:2] if isinstance(arg, Tensor | list)]
     for size in (size for each in itertools.chain(*tensors) for size in each.shape):
         if depends_on_data(expression(size)):
             int(size)  # makes it a branch, so that the ranks can compare sizes before they send
@@ -62,10 +63,6 @@ def record(recorder: _Recorder, origins: Origins, op: Any, args: Any, kwargs: An
     getattr(call, _NAMES[name])(*tensors)
     work = distributed.finished_work(tensors[0])
     return [None, work, (args[0], work)][len(schema(op).returns)]
-
-
-def _listed(tensors: Any) -> list[Tensor]:
-    return [tensors] if isinstance(tensors, Tensor) else [t for e in tensors for t in _listed(e)]
 
 
 def _numels(tensors: Sequence[Tensor]) -> list[Any]:

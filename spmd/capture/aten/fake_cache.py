@@ -18,7 +18,7 @@ _DATA_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_outp
 
 
 @functools.cache
-def depends_on_data(op: Any) -> bool:
+def is_data_dependent(op: Any) -> bool:
     """Whether the op may give a number or a size that its arguments' shapes do not tell."""
     return getattr(op, "namespace", None) not in ("aten", "spmd") or bool(
         _DATA_DEPENDENT & {*op.tags}
@@ -56,7 +56,7 @@ def _fake_of(op: Any, args: Sequence[Any]) -> Any:
     return new_grouped if args[0].dtype is args[1].dtype in (torch.float32, torch.float16) else op
 
 
-def signature(value: Any) -> Any:
+def cache_key(value: Any) -> Any:
     """All that an op's fake result can depend on, as a key."""
     kind = type(value)
     if kind is tracing.FakeTensor:
@@ -67,7 +67,7 @@ def signature(value: Any) -> Any:
     if kind is int:
         return value
     if isinstance(value, (list, tuple)):
-        return tuple(map(signature, value))
+        return tuple(map(cache_key, value))
     return kind, expression(value) if isinstance(value, Symbolic) else value
 
 
@@ -84,7 +84,7 @@ class FakeCache:
         """The shared `val` with this value's layout."""
         if not isinstance(value, tracing.FakeTensor):
             return type(value)(map(self.val, value)) if isinstance(value, list | tuple) else value
-        key = signature(value)
+        key = cache_key(value)
         if (val := self._vals.get(key)) is None:
             make = tracing.fake_maker(value)
             val = self._vals[key] = make()
@@ -93,9 +93,9 @@ class FakeCache:
 
     def result(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The `val` of an op's result."""
-        if depends_on_data(op):
+        if is_data_dependent(op):
             return self.val(op(*args, **kwargs))
-        key = op, signature(args), signature(tuple(kwargs.items())), torch.get_default_dtype()
+        key = op, cache_key(args), cache_key(tuple(kwargs.items())), torch.get_default_dtype()
         if (result := self._results.get(key)) is None:
             result = self._results[key] = self.val(
                 with_sizes_it_takes(_fake_of(op, args), args, kwargs)
@@ -104,7 +104,7 @@ class FakeCache:
 
     def call(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A pure op's result, as new tensors."""
-        if depends_on_data(op):
+        if is_data_dependent(op):
             return op(*args, **kwargs)
         return self.fresh(self.result(op, args, kwargs))
 

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from spmd import ir
 from spmd._torch import tracing
-from spmd.capture.aten.builder import HostScalar, ancestors
+from spmd.capture.aten.builder import HostScalar
 from spmd.capture.aten.overlaps import Overlaps
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.inputs import FakeInput, Inputs
@@ -21,6 +21,7 @@ from spmd.capture.python.reads import Read, TensorRead
 from spmd.capture.python.retrace_hints import RetraceHints
 from spmd.capture.python.scalars import Expr
 from spmd.ir import Role
+from spmd.ir.nodes import walk_back
 
 aten = torch.ops.aten
 
@@ -121,7 +122,7 @@ class GraphFinalizer:
         self._name_owners(markers)
         live |= self._live(list(changed.values()))
         overlaps = self._overlaps(live, changed, counters)
-        unused = set(ancestors(*losses)) - live
+        unused = set(walk_back(*losses)) - live
         with_losses = self._rebuild(live | unused, changed)[0].graph if unused else None
         return CapturedGraph(*self._rebuild(live, changed), counters, overlaps, with_losses)
 
@@ -134,7 +135,7 @@ class GraphFinalizer:
     ) -> CapturedGraph:
         """A graph that runs these nodes, and has no result and no write."""
         self._name_owners(markers)
-        self._outputs, live = [], set(ancestors(*roots))
+        self._outputs, live = [], set(walk_back(*roots))
         graph = self._rebuild(live, {}, only_used)
         return CapturedGraph(*graph, [], Overlaps([], [], set()), None)
 
@@ -177,7 +178,7 @@ class GraphFinalizer:
 
     def _live(self, results: list[Any]) -> set[fx.Node]:
         roots = (*results, *self._recorder.effects)
-        return set(ancestors(*(node for node in roots if isinstance(node, fx.Node))))
+        return set(walk_back(*(node for node in roots if isinstance(node, fx.Node))))
 
     def _placeholders(
         self, live: set[fx.Node], changed: dict[FakeInput, fx.Node]

@@ -17,7 +17,7 @@ from spmd._torch import tracing
 from spmd.capture.aten import recurrent
 from spmd.capture.aten.arithmetic import Arithmetic
 from spmd.capture.aten.attention import ATTENDING, call_attending
-from spmd.capture.aten.builder import HostScalar, ancestors, is_random
+from spmd.capture.aten.builder import HostScalar, is_random
 from spmd.capture.aten.call_cache import CACHEABLE, CallCache
 from spmd.capture.aten.decompositions import decomposition
 from spmd.capture.aten.fake_cache import with_sizes_it_takes
@@ -31,6 +31,7 @@ from spmd.capture.python.frames import unwatched
 from spmd.capture.python.proxies import OpaqueProxy
 from spmd.capture.python.scalars import Expr, Scalar, Tape, pinned
 from spmd.ir.ctc import ctc_loss
+from spmd.ir.nodes import walk_back
 
 # The vendors' kernels for these keep workspaces that only autograd can pass to the backward op.
 _NATIVE_ONLY = {*recurrent.RNNS, "batch_norm", "instance_norm"}
@@ -71,10 +72,10 @@ class Functions(TorchFunctionMode):
             Tensor.grad.__set__: gradients.set,  # type: ignore[union-attr]
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
             Tensor.data_ptr: self._data_ptr,
-            tracing.PACK: functools.partial(self._instead, self._packed.pack),
-            tracing.PAD_PACKED: functools.partial(self._instead, self._packed.pad),
+            tracing.PACK: functools.partial(self.call_instead, self._packed.pack),
+            tracing.PAD_PACKED: functools.partial(self.call_instead, self._packed.pad),
             **dict.fromkeys(
-                (torch.ctc_loss, F.ctc_loss), functools.partial(self._instead, ctc_loss)
+                (torch.ctc_loss, F.ctc_loss), functools.partial(self.call_instead, ctc_loss)
             ),
             F.gaussian_nll_loss: gaussian_nll_loss,
             Tensor.item: self._item,
@@ -130,7 +131,7 @@ class Functions(TorchFunctionMode):
             index = tuple(torch.stack(each) if _lists_indices(each) else each for each in args[1])
             args = args[0], index, *args[2:]
         if fn is Tensor.__getitem__ and asks_for_rows(*args):
-            return self._instead(self._packed.rows, args[0])
+            return self.call_instead(self._packed.rows, args[0])
         if fn in _FROM_LISTS and args and _holds_tensors(args[0]):
             return _stacked(*args, **kwargs)
         if fn in _FROM_LISTS and args and _holds_sizes(args[0]):
@@ -151,7 +152,7 @@ class Functions(TorchFunctionMode):
                 return result
             args, kwargs = self._constant(args), self._constant(kwargs)
         if name in recurrent.RNNS and len(args) == 9 and not isinstance(args[3], bool):
-            return self._instead(self._packed.rnn, name, *args)
+            return self.call_instead(self._packed.rnn, name, *args)
         if name in recurrent.RNNS and self._runs_whole_layers(*args):
             return recurrent.by_layers(name, *args)
         if name not in _NATIVE_ONLY:
@@ -159,7 +160,7 @@ class Functions(TorchFunctionMode):
         with tracing.native_kernels():
             return fn(*args, **kwargs)
 
-    def _instead(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call_instead(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls a stand-in for a function of torch's, as the step itself would."""
         with self:
             return fn(*args, **kwargs)
@@ -223,8 +224,7 @@ class Functions(TorchFunctionMode):
         leaves, rebuild = tracing.flattened((args, kwargs))
         for index, leaf in enumerate(leaves):
             if isinstance(leaf, Tensor):
-                with self._recorder.editing() as builder:
-                    node = builder.node(self._recorder.value(leaf))
+                node = self._recorder.node(leaf)
                 if leaf.numel() > _MOST_DRAWN or leaf.requires_grad:
                     return None
                 if (
@@ -267,7 +267,7 @@ class Functions(TorchFunctionMode):
         """The elements of a tensor that is computed from constants alone."""
         values: dict[fx.Node, Any] = dict(self._recorder.constants)
         needed = []
-        for each in ancestors(node, stop=lambda n: n in values):
+        for each in walk_back(node, stop=lambda n: n in values):
             is_pure = each.op == "call_function" and each not in self._recorder.effects
             if not is_pure or is_random(each.target, each.args, each.kwargs):
                 return None

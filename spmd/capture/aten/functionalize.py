@@ -11,7 +11,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from spmd._torch import tracing
-from spmd._torch.ops import schema
+from spmd._torch.ops import OpOverload, schema
 from spmd.capture.aten.builder import Builder, HostScalar, Value, val_of
 from spmd.ir import Origin
 
@@ -133,18 +133,18 @@ def flat_view(view: View) -> View | None:
 
 
 @functools.cache
-def written_arguments(op: tracing.OpOverload) -> list[str]:
+def written_arguments(op: OpOverload) -> list[str]:
     formals = schema(op).arguments
     return [a.name for a in formals if a.alias_info is not None and a.alias_info.is_write]
 
 
 @functools.cache
-def pure_form(op: tracing.OpOverload) -> tracing.OpOverload | None:
+def pure_form(op: OpOverload) -> OpOverload | None:
     """The overload that returns what `op` writes in place, or to `out=`."""
     if op is aten.bernoulli_.float:
         return aten.bernoulli.p
 
-    def formals(candidate: tracing.OpOverload) -> list[str]:
+    def formals(candidate: OpOverload) -> list[str]:
         return [str(a.type) for a in schema(candidate).arguments if not a.is_out]
 
     name = op.overloadpacket.__name__.removesuffix("_")

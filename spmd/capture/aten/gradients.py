@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from spmd import ir
 from spmd._torch import tracing
 from spmd._torch.autograd import accumulating_node
-from spmd.capture.aten.builder import ancestors
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.origins import Origins, calling_frame
+from spmd.ir.nodes import walk_back
 
 
 class Gradients:
@@ -100,9 +100,8 @@ class Gradients:
 
     def set(self, owner: Tensor, grad: Tensor | None) -> None:
         if grad is not None and grad is not owner.grad and id(owner) in self._owners:
-            with self._recorder.editing() as builder:
-                value = builder.node(self._recorder.value(grad))
-            sources = ancestors(value, stop=lambda node: node.target is ir.read_grad)
+            value = self._recorder.node(grad)
+            sources = walk_back(value, stop=lambda node: node.target is ir.read_grad)
             if any(n.meta.get("origin") and n.meta["origin"].phase == "backward" for n in sources):
                 self._unreduced.add(id(owner))
         self._discarded.setdefault(id(owner), True)

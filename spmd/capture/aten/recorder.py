@@ -12,18 +12,17 @@ from torch import fx
 
 from spmd._torch import tracing
 from spmd._torch.autograd import has_own_backward
-from spmd._torch.ops import schema
+from spmd._torch.ops import OpOverload, named_arguments, schema
 from spmd.capture.aten import collectives, functionalize
 from spmd.capture.aten.builder import (
     CPU,
     Builder,
     Value,
     is_random,
-    named_arguments,
     same_sizes,
     val_of,
 )
-from spmd.capture.aten.fake_cache import depends_on_data
+from spmd.capture.aten.fake_cache import is_data_dependent
 from spmd.capture.aten.functionalize import Storage, View
 from spmd.capture.aten.in_place import record_writes
 from spmd.capture.aten.recurrent import CELLS
@@ -60,12 +59,12 @@ _LABELS = {
 
 
 @functools.cache
-def _reads_metadata(op: tracing.OpOverload) -> bool:
+def _reads_metadata(op: OpOverload) -> bool:
     return op.namespace in ("prim", "profiler") or op.overloadpacket in _METADATA
 
 
 @functools.cache
-def _makes_views(op: tracing.OpOverload) -> bool:
+def _makes_views(op: OpOverload) -> bool:
     return op.is_view or torch.Tag.inplace_view in op.tags or op.overloadpacket in _SPLITS
 
 
@@ -84,9 +83,8 @@ class Recorder(tracing.DispatchMode):
         self.constants: dict[fx.Node, torch.Tensor] = {}
         self.effects: list[fx.Node] = []  # ops that run even if nothing reads their result
         self.differentiable = False  # whether to record where gradients stop
-        self.sized: Callable[[Any], Any] = lambda result: (
-            result
-        )  # may fix sizes that depend on data
+        # Takes an op's result, and may make constants of its sizes that depend on data.
+        self.sized: Callable[[Any], Any] = lambda result: result
         self.refuse_inside: Callable[[str], Any] | None = None  # while it records a subgraph
         self._origins = origins
         self._rng = rng
@@ -123,6 +121,17 @@ class Recorder(tracing.DispatchMode):
 
     def value(self, tensor: torch.Tensor) -> Value:
         return functionalize.read(self.builder, self.view(tensor))
+
+    def node(self, tensor: torch.Tensor) -> fx.Node:
+        """The node of the tensor's present value."""
+        with self.editing() as builder:
+            return builder.node(self.value(tensor))
+
+    def tensor(self, node: fx.Node) -> torch.Tensor:
+        """A new tensor with the node's value. Only while `editing`."""
+        fakes = self.builder.fakes
+        self.define(tensor := fakes.fresh(fakes.val(node.meta["val"])), node)
+        return tensor
 
     def define(self, tensor: torch.Tensor, value: Value, val: torch.Tensor | None = None) -> None:
         """Makes `tensor` the base of a new storage. `val` is the tensor's, if that is at hand."""
@@ -191,7 +200,7 @@ class Recorder(tracing.DispatchMode):
                 args, kwargs = fx.node.map_aggregate((args, kwargs), self._check_argument)  # type: ignore[misc]
                 result = self._record(op, args, dict(kwargs))
                 tracing.forget_new_symbols(self.builder.fake_mode)
-                return self.sized(result) if depends_on_data(op) else result
+                return self.sized(result) if is_data_dependent(op) else result
 
     def _check_argument(self, arg: Any) -> Any:
         if type(arg) is int or id(arg) in self._views:

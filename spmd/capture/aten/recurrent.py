@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from spmd._torch import tracing
+from spmd.capture.aten.autocast import autocast
 from spmd.ir.nodes import wide_dtype
 from spmd.ir.rnn import rnn, rnn_backward
 
@@ -56,10 +57,7 @@ def by_layers(
     """What `torch.lstm` and its kin return."""
 
     def cast(tensor: Tensor) -> Tensor:  # autocast runs cuDNN's in float16, whatever its own dtype
-        kind = tensor.device.type
-        is_cast = torch.is_autocast_enabled(kind) and tensor.dtype is not torch.float64
-        dtype = torch.float16 if uses_cudnn(tensor) else torch.get_autocast_dtype(kind)
-        return tensor.to(dtype) if is_cast else tensor
+        return autocast(tensor, torch.float16 if uses_cudnn(tensor) else None)
 
     states = [cast(each) for each in (hx if kind == "lstm" else [hx])]
     x = cast(input.transpose(0, 1) if batch_first else input)

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd._torch.ops import named_arguments
 from spmd.capture.aten.builder import (
     Builder,
     HostScalar,
     Value,
-    named_arguments,
     same_sizes,
     val_of,
 )

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from spmd._torch import autograd, tracing
 from spmd._torch.attention import is_transformed
-from spmd.capture.aten.builder import ancestors, is_random
+from spmd.capture.aten.builder import is_random
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.inputs import Inputs
 from spmd.capture.origins import Origins
@@ -25,6 +25,7 @@ from spmd.capture.python.frames import unwatched
 from spmd.capture.python.patches import patched
 from spmd.ir import calls
 from spmd.ir.branches import expect
+from spmd.ir.nodes import last_node, walk_back
 
 
 class _Capture(NamedTuple):
@@ -49,11 +50,12 @@ class Subgraphs(TorchFunctionMode):
         self._of_leaf = of_leaf
         self._recorder: Recorder = inputs.recorder
         self._origins: Origins = inputs.origins
+        self.node = self._recorder.node
         self._given, self._name, self._fix = inputs.given, name, fix
         self._has_gradients = torch.is_grad_enabled()
         self._outer = self._recorder.known()
         self._captures: dict[int, _Capture] = {}
-        self._last = next(iter(reversed(self._recorder.builder.graph.nodes)))
+        self._last = last_node(self._recorder.builder.graph)
         if is_transformed():
             self._origins.refuse(f"calls {name} under a torch.func transform", fix)
 
@@ -105,10 +107,6 @@ class Subgraphs(TorchFunctionMode):
             if recorder.view(each.outer).storage.version != each.version:
                 self.refuse("writes to an outer tensor")
 
-    def node(self, tensor: Tensor) -> fx.Node:
-        with self._recorder.editing() as builder:
-            return builder.node(self._recorder.value(tensor))
-
     def trained(self, operands: Sequence[fx.Node] | None = None) -> list[_Capture]:
         """The outer tensors that have gradients, of those that give one of the nodes."""
         found = [each for each in self._captures.values() if each.inner is not each.outer]
@@ -148,7 +146,7 @@ class Subgraphs(TorchFunctionMode):
                 return bool(node.all_input_nodes)
             return node.op == "placeholder" or node <= self._last
 
-        return sorted(ancestors(*roots, stop=is_outer))
+        return sorted(walk_back(*roots, stop=is_outer))
 
     def operands(self, roots: Sequence[fx.Node], inputs: Sequence[fx.Node] = ()) -> list[fx.Node]:
         """The outer nodes that these need besides `inputs`: first the tensors, then the sizes."""
@@ -175,11 +173,8 @@ class Subgraphs(TorchFunctionMode):
 
     def values(self, nodes: Sequence[fx.Node]) -> tuple[list[Tensor], list[Any]]:
         """New tensors for those of the nodes that are tensors, and the values of the others."""
-        tensors = []
-        with self._recorder.editing() as builder:
-            for node in filter(is_tensor, nodes):
-                tensors.append(builder.fakes.fresh(builder.fakes.val(node.meta["val"])))
-                self._recorder.define(tensors[-1], node)
+        with self._recorder.editing():
+            tensors = [self._recorder.tensor(node) for node in nodes if is_tensor(node)]
         return tensors, [node.meta["val"] for node in nodes if not is_tensor(node)]
 
     def call(self, body: calls.Body, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Any:

@@ -22,13 +22,13 @@ from spmd._torch.tracing import TENSOR_HOOKS
 from spmd.capture.aten.overlaps import overlap
 from spmd.capture.eager import forms
 from spmd.capture.eager.forms import Encoder, Form
-from spmd.capture.eager.reach import Held, Kind, Reach, put
+from spmd.capture.eager.reach import Access, Contents, Reach, put
 from spmd.capture.python import draws, mutations
 from spmd.capture.python.patches import wrapped
 from spmd.capture.python.reads import MISSING, Read
 from spmd.capture.python.side_effects import SideEffects
 from spmd.errors import TraceError
-from spmd.ir.eager import Body
+from spmd.ir.eager import EagerCall
 from spmd.state.parts import is_distributed
 
 OUTDATED = 0  # in place of a form's number: the function reaches tensors that the trace did not
@@ -38,7 +38,7 @@ OUTDATED = 0  # in place of a form's number: the function reaches tensors that t
 _SMALL_BYTES, _LARGE_BYTES = 2**20, 2**28
 
 # The changes that the step may have made before the call, each with how its target holds them.
-STORES: dict[Any, Kind] = {
+STORES: dict[Any, Access] = {
     mutations.store_attribute: "attribute",
     mutations.store_field: "field",
     **dict.fromkeys((mutations.store_entry, mutations.store_items), "item"),
@@ -72,7 +72,7 @@ class Journal:
                 body.release()
 
 
-class Input(NamedTuple):
+class Operand(NamedTuple):
     """How the function sees one of the node's tensors."""
 
     requires_grad: bool
@@ -82,20 +82,20 @@ class Input(NamedTuple):
 
 def must_be_given(reach: Reach, path: str) -> bool:
     """Whether the tensor must come from the graph. One in a log, say, is used where it is."""
-    tensor, step = reach.objects[path], reach.steps[path]
+    tensor, edge = reach.objects[path], reach.edges[path]
     if tensor.requires_grad:
         return tensor.is_leaf
-    return step.kind != "item" or isinstance(tensor, nn.Parameter) or is_distributed(tensor)
+    return edge.kind != "item" or isinstance(tensor, nn.Parameter) or is_distributed(tensor)
 
 
 @dataclass(eq=False)
-class Forward(Body):
+class Forward(EagerCall):
     """The first result is the form's number. Unless that is as expected, the rest are zeros."""
 
     name: str
     line: str
     template: SideEffects  # gives the call, and the step's changes so far, from values and sizes
-    inputs: list[Input]
+    inputs: list[Operand]
     numbers: list[int]  # the inputs that are Python numbers
     slots: dict[str, int]  # the input that belongs at each path
     gradients: dict[int, int]  # for an input, the one that is its `.grad`
@@ -184,7 +184,7 @@ class Forward(Body):
         objects = dict(reach.objects)
 
         def place(path: str, value: Any) -> None:
-            parent, kind, key = reach.steps[path]
+            parent, kind, key = reach.edges[path]
             owner, old = objects[parent], objects[path]
             if old is value or isinstance(owner, functools.partial):
                 return
@@ -201,7 +201,7 @@ class Forward(Body):
     def _call(
         self, reach: Reach, tensors: Sequence[Tensor], given: list[Tensor], undo: Any
     ) -> tuple[Encoder, Form]:
-        held = holders(reach)
+        held = contents_of(reach)
         undo.callback(restore, held)
         before = [(version(t), t.grad_fn, t.grad if t.is_leaf else None) for t in given]
         fn, args, kwargs = reach.objects[""]
@@ -294,7 +294,7 @@ class Forward(Body):
         return TraceError(f"{self.name}, which runs as it is, {what}.\n  {self.line}\n  {fix}")
 
 
-class Backward(Body):
+class Backward(EagerCall):
     """Takes the forward node's first result, and the gradients of some others.
 
     Gives flags for which of the wanted inputs got a gradient, and then those or zeros.
@@ -327,7 +327,7 @@ class Backward(Body):
         reach, given, leaves, results = forward.saved
         forward.backwards_left -= 1
         forward.saved = forward.saved if forward.backwards_left else None
-        forward.journal.undo.append(functools.partial(restore, holders(reach)))
+        forward.journal.undo.append(functools.partial(restore, contents_of(reach)))
         wanted = [leaves[index] for index in self._wanted]
         with differentiating(), contextlib.ExitStack() as undo, forward.alone():
             forward.swap(reach, given, undo)  # for hooks, and for what it recomputes
@@ -341,24 +341,24 @@ class Backward(Body):
         ]
 
 
-def holders(reach: Reach) -> list[tuple[str, Held]]:
-    found = reach.holders.items()
-    return [(path, Held(reach.objects[path], kind, keys)) for (path, kind), keys in found]
+def contents_of(reach: Reach) -> list[tuple[str, Contents]]:
+    found = reach.containers.items()
+    return [(path, Contents(reach.objects[path], kind, keys)) for (path, kind), keys in found]
 
 
-def restore(held: list[tuple[str, Held]]) -> None:
+def restore(held: list[tuple[str, Contents]]) -> None:
     for _, each in held:
         each.restore()
 
 
 def _change(target: Any, store: Any, key: Any, value: Any, undo: contextlib.ExitStack) -> None:
-    undo.callback(Held(target, STORES[store], None if key is None else [key]).restore)
+    undo.callback(Contents(target, STORES[store], None if key is None else [key]).restore)
     if store is mutations.store_more_at:
-        undo.callback(Held(target[key], "item").restore)
+        undo.callback(Contents(target[key], "item").restore)
     store(target, key, value)
 
 
-def _stores(path: str, held: Held, encoder: Encoder) -> Iterator[list[Any]]:
+def _stores(path: str, held: Contents, encoder: Encoder) -> Iterator[list[Any]]:
     """Each is a path, how to store there, a key and a value."""
     changes, old = held.changes(), held.before
     if type(changes) is dict:

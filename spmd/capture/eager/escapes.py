@@ -18,7 +18,7 @@ from spmd.capture.aten.builder import CPU
 from spmd.capture.aten.rng import RngTracker
 from spmd.capture.branches import EAGER_RESULTS, Branches, Outcomes, current_place
 from spmd.capture.eager import forms
-from spmd.capture.eager.calls import STORES, Backward, Forward, Input, Journal, must_be_given
+from spmd.capture.eager.calls import STORES, Backward, Forward, Journal, Operand, must_be_given
 from spmd.capture.eager.forms import Form
 from spmd.capture.eager.reach import Reach, get, put
 from spmd.capture.origins import Retrace, calling_frame
@@ -30,6 +30,7 @@ from spmd.capture.python.scalars import Scalar
 from spmd.capture.python.side_effects import SideEffects, TemplateScanner
 from spmd.errors import TraceError
 from spmd.ir import eager
+from spmd.ir.nodes import last_node
 from spmd.ir.sizes import Symbolic
 
 Call = tuple[Any, tuple[Any, ...], dict[str, Any]]
@@ -184,7 +185,7 @@ class Escapes:
         """What the step would find at the path, which is guarded from now on."""
         if not path:
             return reach.objects[path]
-        parent, kind, key = reach.steps[path]
+        parent, kind, key = reach.edges[path]
         if kind == "global":
             value = self._tracker.namespaces.proxy(reach.objects[parent])[key]
         elif (owner := self._open(reach, parent, is_needed)) is MISSING:
@@ -201,7 +202,7 @@ class Escapes:
     def _template(self, call: Call, reach: Reach) -> tuple[SideEffects, list[Any]]:
         """Of the call and of the step's changes so far to what it reaches. With its holes."""
         used: dict[int, Any] = {}
-        for (path, _), keys in reach.holders.items():
+        for (path, _), keys in reach.containers.items():
             owner = id(reach.objects[path])
             used[owner] = (
                 None if None in (keys, used.get(owner, ())) else keys | used.get(owner, {})
@@ -262,7 +263,8 @@ class Escapes:
         given = list(tensors.values())
         is_parameter += [False] * (len(given) - len(is_parameter))
         inputs = [
-            Input(each.requires_grad, each.is_leaf, is_parameter[i]) for i, each in enumerate(given)
+            Operand(each.requires_grad, each.is_leaf, is_parameter[i])
+            for i, each in enumerate(given)
         ]
         if not gradients and (origins.modules or torch.is_grad_enabled()):
             given = list(map(self._cast, given))
@@ -336,7 +338,7 @@ class Escapes:
             error = self._origins.error(what, "Have that function return the view's clone().")
             if matters:
                 self._refusal = self._refusal or error
-            self._outdated.append((node, next(iter(reversed(node.graph.nodes))), error))
+            self._outdated.append((node, last_node(node.graph), error))
 
         first.on_write.append(functools.partial(on_write, not is_input))
         second.on_write.append(functools.partial(on_write, True))
@@ -416,7 +418,7 @@ class _Site:
         self._recorder, self._branches = escapes._recorder, escapes._branches
         self._line = forward.line + EAGER_RESULTS
 
-    def _emit(self, op: Any, body: eager.Body, tensors: Any, sizes: Any) -> list[fx.Node]:
+    def _emit(self, op: Any, body: eager.EagerCall, tensors: Any, sizes: Any) -> list[fx.Node]:
         # Inside an `autograd.Function` grad mode is off, which would pass for the update.
         is_forward = self._forward.has_grad and not self._escapes._origins.backward_depth
         with torch.set_grad_enabled(is_forward), self._recorder.editing() as builder:
@@ -427,9 +429,8 @@ class _Site:
         return items
 
     def _tensor(self, node: fx.Node) -> Tensor:
-        with self._recorder.editing() as builder:
-            self._recorder.define(tensor := builder.fakes.fresh(node.meta["val"]), node)
-        return tensor
+        with self._recorder.editing():
+            return self._recorder.tensor(node)
 
     def _form(self, value: list[int]) -> Form | None:
         """None unless the form is known, and can be that of this call."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import hashlib
 import json
 import math
 import sys
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor
 
 from spmd.capture.python.reads import MISSING
+from spmd.ir.signature import digest
 
 # "result" and "stores" have codes, which index "tensors" and "objects". See `Encoder.form`.
 Form = dict[str, Any]
@@ -28,7 +28,7 @@ _classes: dict[str, type] = {}  # those that cannot be imported are known where 
 
 
 def number_of(form: Form) -> int:
-    return int.from_bytes(hashlib.blake2b(json.dumps(form).encode(), digest_size=7).digest(), "big")
+    return digest(json.dumps(form))
 
 
 def _name_of(cls: type) -> str:

@@ -25,11 +25,11 @@ from spmd._torch import tracing
 from spmd.capture.origins import is_system
 from spmd.capture.python import mutations
 from spmd.capture.python.draws import GENERATORS
-from spmd.capture.python.reads import MISSING, is_ours, namespace
+from spmd.capture.python.reads import MISSING, is_ours, namespace, slot_names
 
 # How an object holds others: by key or index, in a namespace, or in a slot. Globals are items too,
 # but a trace follows them in another way.
-Kind = Literal["item", "attribute", "field", "global"]
+Access = Literal["item", "attribute", "field", "global"]
 
 _ATOMS = {type(None), bool, int, float, str, bytes, type(MISSING), torch.dtype, torch.device}
 _TABLES = tracing.PARAMETERS, tracing.BUFFERS, tracing.MODULES
@@ -41,15 +41,18 @@ _PARTS = {
 }
 _CONSUMED = Iterator, queue.Queue, queue.SimpleQueue
 _LONG = 1000  # a longer container is data, whose items are not searched
+_slots = functools.lru_cache(maxsize=256)(slot_names)  # each run asks again
 
 
-class Step(NamedTuple):
+class Edge(NamedTuple):
+    """How an object is reached from the one at the path `parent`."""
+
     parent: str
-    kind: Kind
+    kind: Access
     key: Any
 
 
-def get(owner: Any, kind: Kind, key: Any) -> Any:
+def get(owner: Any, kind: Access, key: Any) -> Any:
     """Runs none of the user's code."""
     if kind == "field":
         return mutations.field_of(owner, key)
@@ -58,7 +61,7 @@ def get(owner: Any, kind: Kind, key: Any) -> Any:
     return owner[key]
 
 
-def put(owner: Any, kind: Kind, key: Any, value: Any) -> None:
+def put(owner: Any, kind: Access, key: Any, value: Any) -> None:
     if kind == "field":
         mutations.store_field(owner, key, value)
     elif kind == "attribute":
@@ -67,10 +70,10 @@ def put(owner: Any, kind: Kind, key: Any, value: Any) -> None:
         (mutations.store_entry if isinstance(owner, dict) else operator.setitem)(owner, key, value)
 
 
-class Held:
+class Contents:
     """What an object holds now: all of it, or under these keys."""
 
-    def __init__(self, owner: Any, kind: Kind, keys: Iterable[Any] | None = None) -> None:
+    def __init__(self, owner: Any, kind: Access, keys: Iterable[Any] | None = None) -> None:
         self.owner, self.kind, self._keys = owner, kind, keys
         self.before = self._content()
 
@@ -146,10 +149,11 @@ class Reach:
         real: Callable[[Any], Any],
     ) -> None:
         self.objects: dict[str, Any] = {"": call}
-        self.steps: dict[str, Step] = {}
+        self.edges: dict[str, Edge] = {}
         self.paths: dict[int, str] = {}  # the first to each object, by its id
         self.tensors: list[str] = []
-        self.holders: dict[tuple[str, Kind], dict[Any, None] | None] = {}  # None for all keys
+        # What the call may store into, each with those keys, or None for any.
+        self.containers: dict[tuple[str, Access], dict[Any, None] | None] = {}
         self.arrays: list[str] = []
         self.generators: list[Any] = []
         self.names: set[str] = set()  # in the user's code
@@ -157,9 +161,9 @@ class Reach:
         self._is_users, self._real = is_users, real
         self._seen: set[Any] = set()
         self._todo: list[str | None] = []
-        fn, args, kwargs = (self._step("", "item", index) for index in range(3))
+        fn, args, kwargs = (self._edge("", "item", index) for index in range(3))
         assert fn is not None and args is not None
-        first, *rest = [self._step(args, "item", i) for i in range(len(call[1]))] or [None]
+        first, *rest = [self._edge(args, "item", i) for i in range(len(call[1]))] or [None]
         self._todo += [kwargs, *rest]
         self._function(fn, first)
         while self._todo:
@@ -167,11 +171,11 @@ class Reach:
                 self._seen.add(path)
                 self._whole(path)
 
-    def _note(self, path: str, kind: Kind, key: Any) -> None:
-        if (keys := self.holders.setdefault((path, kind), {})) is not None:
+    def _note(self, path: str, kind: Access, key: Any) -> None:
+        if (keys := self.containers.setdefault((path, kind), {})) is not None:
             keys[key] = None
 
-    def _step(self, parent: str, kind: Kind, key: Any, label: Any = MISSING) -> str | None:
+    def _edge(self, parent: str, kind: Access, key: Any, label: Any = MISSING) -> str | None:
         """The path of what the parent holds there, if there may be more behind it."""
         value = get(self.objects[parent], kind, key)
         if type(value) in _ATOMS or type(value := self._real(value)) in _ATOMS:
@@ -183,8 +187,8 @@ class Reach:
             if kind == "item"
             else f"{parent}.{key}"
         )
-        is_new = path not in self.steps
-        self.objects[path], self.steps[path] = value, Step(parent, kind, key)
+        is_new = path not in self.edges
+        self.objects[path], self.edges[path] = value, Edge(parent, kind, key)
         if isinstance(value, Tensor):
             self.tensors += [path] * is_new
             return None
@@ -192,8 +196,8 @@ class Reach:
             self.paths[id(value)] = path
         return path
 
-    def _all(self, path: str, kind: Kind, keys: Iterable[Any]) -> None:
-        self._todo += [self._step(path, kind, key) for key in keys]
+    def _all(self, path: str, kind: Access, keys: Iterable[Any]) -> None:
+        self._todo += [self._edge(path, kind, key) for key in keys]
 
     def _whole(self, path: str) -> None:
         value = self.objects[path]
@@ -201,7 +205,7 @@ class Reach:
         if kind is types.FunctionType:
             self._function(path, None)
         elif kind is types.MethodType:
-            owner, fn = (self._step(path, "field", name) for name in ("__self__", "__func__"))
+            owner, fn = (self._edge(path, "field", name) for name in ("__self__", "__func__"))
             self._function(fn, owner)
         elif kind is types.BuiltinFunctionType or kind in _PARTS:
             self._all(path, "field", _PARTS.get(kind, ["__self__"]))
@@ -225,11 +229,11 @@ class Reach:
     def _items(self, path: str) -> None:
         value = self.objects[path]
         if isinstance(value, dict | list | set | deque):
-            self.holders[path, "item"] = None
+            self.containers[path, "item"] = None
         if isinstance(value, dict) and dict.__len__(value) <= _LONG:
             for index, key in enumerate(dict.keys(value)):
                 label = repr(key) if type(key) is str else f"#{index}"
-                self._todo.append(self._step(path, "item", key, label))
+                self._todo.append(self._edge(path, "item", key, label))
         elif isinstance(value, list | tuple | deque) and len(value) <= _LONG:
             self._all(path, "item", range(len(value)))
 
@@ -240,7 +244,7 @@ class Reach:
         if not is_open or is_ours(value):
             return
         if cls.__dictoffset__:
-            self.holders[path, "attribute"] = None
+            self.containers[path, "attribute"] = None
             held = namespace(value).items()
             self._all(path, "attribute", [k for k, v in held if not _is_idle(k, v)])
         for name in _slots(cls):
@@ -251,7 +255,7 @@ class Reach:
     def _class(self, path: str) -> None:
         cls = self.objects[path]
         if self._is_users(_file_of(cls)) and not _is_system(cls):
-            self.holders[path, "attribute"] = None
+            self.containers[path, "attribute"] = None
             names = [k for k in vars(cls) if k == "__call__" or not k.startswith(("__", "_abc_"))]
             self._all(path, "attribute", names)
             self._all(path, "field", ["__bases__"])
@@ -278,19 +282,19 @@ class Reach:
         for is_global, (name, *rest), is_stored in chains:
             if is_global:
                 self._follow(
-                    self._step(path, "field", "__globals__"), "global", name, rest, is_stored
+                    self._edge(path, "field", "__globals__"), "global", name, rest, is_stored
                 )
             elif name in code.co_freevars:
-                cells: Any = self._step(path, "field", "__closure__")
-                cell = self._step(cells, "item", code.co_freevars.index(name))
+                cells: Any = self._edge(path, "field", "__closure__")
+                cell = self._edge(cells, "item", code.co_freevars.index(name))
                 self._follow(cell, "field", "cell_contents", rest, is_stored)
             elif code.co_argcount and name == code.co_varnames[0]:
                 self._chain(first, rest, is_stored)
 
-    def _follow(self, path: Any, kind: Kind, key: Any, rest: list[str], is_stored: bool) -> None:
+    def _follow(self, path: Any, kind: Access, key: Any, rest: list[str], is_stored: bool) -> None:
         self._note(path, kind, key)
         if rest or not is_stored:
-            self._chain(self._step(path, kind, key), rest, is_stored)
+            self._chain(self._edge(path, kind, key), rest, is_stored)
 
     def _chain(self, path: str | None, names: list[str], is_stored: bool) -> None:
         if path is None or not names:
@@ -300,7 +304,7 @@ class Reach:
         cls: Any = type(value)
         if isinstance(value, types.ModuleType):
             if self._is_users(namespace(value).get("__file__") or sys.prefix):
-                self._follow(self._step(path, "field", "__dict__"), "global", name, rest, is_stored)
+                self._follow(self._edge(path, "field", "__dict__"), "global", name, rest, is_stored)
             return
         if isinstance(value, type | dict | list) or not cls.__dictoffset__ or _slots(cls):
             self._todo.append(path)
@@ -309,7 +313,7 @@ class Reach:
         tables = [each for each in _TABLES if isinstance(value, nn.Module) and name in own[each]]
         owners = [index for index, base in enumerate(cls.__mro__) if name in vars(base)]
         if tables:
-            self._follow(self._step(path, "attribute", tables[0]), "item", name, rest, is_stored)
+            self._follow(self._edge(path, "attribute", tables[0]), "item", name, rest, is_stored)
         elif name in own or not (owners or _has_fallback(cls)):
             self._follow(path, "attribute", name, rest, is_stored)
         elif not owners:
@@ -318,8 +322,8 @@ class Reach:
             self._note(path, "attribute", name)
             member: Any = path
             for kind, key in (("field", "__class__"), ("field", "__mro__"), ("item", owners[0])):
-                member = self._step(member, kind, key)  # type: ignore[arg-type]
-            if (member := self._step(member, "attribute", name)) is not None:
+                member = self._edge(member, kind, key)  # type: ignore[arg-type]
+            if (member := self._edge(member, "attribute", name)) is not None:
                 self._function(member, path)
 
 
@@ -340,9 +344,3 @@ def _has_fallback(cls: type) -> bool:
 def _is_idle(name: str, value: Any) -> bool:
     """spmd's marks, and a module's many empty tables of hooks."""
     return name.startswith("_spmd_") or ("_hook" in name and isinstance(value, dict) and not value)
-
-
-@functools.lru_cache(maxsize=256)
-def _slots(cls: Any) -> list[str]:
-    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
-    return [k for each in members for k, v in each if type(v) is types.MemberDescriptorType]

@@ -35,16 +35,6 @@ _MEMBERS = {
 }
 
 
-def _slot_names(cls: type) -> list[str]:
-    return [
-        name
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
-
-
 def _has_own_getattribute(cls: type) -> bool:
     """A class's own `__getattribute__` may read any attribute."""
     hooks = (vars(base).get("__getattribute__") for base in cls.__mro__)
@@ -73,8 +63,8 @@ class InstanceTracker:
         if cls.__module__.startswith("torch._") and not is_model:  # such as an op, with its caches
             return reads.Identical(where.path, value)
         has_dict = cls.__dictoffset__ != 0
-        if names := _slot_names(cls):
-            return self._tracker.fields(value, where, names + ["__dict__"] * has_dict)
+        if names := reads.slot_names(cls):
+            return self._tracker.fields(value, where, [*names, *["__dict__"] * has_dict])
         if not has_dict or not (is_mutable(cls) or cls is types.SimpleNamespace):
             return reads.Identical(where.path, value)
         if not is_model and _shares_attributes(value):

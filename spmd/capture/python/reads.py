@@ -10,6 +10,7 @@ import gc
 import inspect
 import itertools
 import reprlib
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,11 @@ def is_ours(value: Any) -> bool:
 
 def is_mutable(cls: type) -> bool:
     return cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+
+
+def slot_names(cls: Any) -> tuple[str, ...]:
+    members = (vars(base).items() for base in cls.__mro__ if "__slots__" in vars(base))
+    return tuple(k for each in members for k, v in each if type(v) is types.MemberDescriptorType)
 
 
 def namespace(value: Any) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule
 
 import spmd
+from spmd.integrations.common import wait_in_spmd
 from spmd.integrations.lightning.hooks import replaced
 
 
@@ -33,7 +34,7 @@ def meet(meeting: Meeting, device: torch.device, timeout: float) -> None:
     own = torch.full((1,), kinds.index(meeting), device=device)
     found = [torch.empty_like(own) for _ in range(dist.get_world_size())]
     while True:
-        spmd.full_state_dict(torch.nn.Module(), timeout=timeout)
+        wait_in_spmd(timeout)
         dist.all_gather(found, own)
         meetings = [kinds[index] for index in torch.cat(found).tolist()]
         if meeting is Meeting.SAVE or Meeting.SAVE not in meetings:

@@ -22,7 +22,7 @@ from torch.optim import LBFGS, Optimizer
 from torchmetrics import Metric
 
 import spmd
-from spmd.integrations.groups import Groups, make_groups
+from spmd.integrations.common import Groups, is_sharded, make_groups, with_default_mode
 from spmd.integrations.lightning import logs, ranks, step
 from spmd.integrations.lightning.hooks import call_as_forward, replaced
 from spmd.integrations.lightning.ranks import Meeting
@@ -51,8 +51,7 @@ class SpmdStrategy(DDPStrategy):
         require_attributes("lightning", "2.6", DDPStrategy, _NEEDS)
         require_attributes("lightning", "2.6", AbstractClosure, ["consume_result"])
         super().__init__(process_group_backend=process_group_backend, timeout=timeout)
-        if options.get("parallel_mode") is None:
-            options["parallel_mode"] = spmd.DataParallel()
+        options = with_default_mode(options)
         self.compiled_step = spmd.compile(**options)(step.training_step)
         self.parallel_mode: spmd.ParallelMode = options["parallel_mode"]
         self._patience = timeout.total_seconds()
@@ -117,14 +116,14 @@ class SpmdStrategy(DDPStrategy):
 
     @property
     def _is_sharded(self) -> bool:
-        return any(map(_is_sharded, self._module.parameters()))
+        return any(map(is_sharded, self._module.parameters()))
 
     def _take_first_ranks(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
         self._has_trained = False
         self.meet(Meeting.BUFFERS)
         ignored = getattr(self._module, "_ddp_params_and_buffers_to_ignore", ())
         for name, tensor in tensors:
-            if name not in ignored and not _is_sharded(tensor):
+            if name not in ignored and not is_sharded(tensor):
                 first = tensor.detach().clone(memory_format=torch.contiguous_format)
                 dist.broadcast(first, 0)
                 tensor.data.copy_(first)
@@ -138,7 +137,7 @@ class SpmdStrategy(DDPStrategy):
         self._until_teardown.close()
         states = (state for each in self.optimizers for state in each.state.values())
         values = (value for state in states if isinstance(state, dict) for value in state.values())
-        if self._module is None or not (self._is_sharded or any(map(_is_sharded, values))):
+        if self._module is None or not (self._is_sharded or any(map(is_sharded, values))):
             super().teardown()
             return
         # Lightning would also move the state to the CPU, but shards stay where their mesh is.
@@ -283,7 +282,7 @@ class SpmdStrategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         state, first = self._module.state_dict(), dict[int, Tensor]()
         for key, parameter in self._module.named_parameters(remove_duplicate=False):
-            if key in state and _is_sharded(parameter):  # so that a tied one is gathered once
+            if key in state and is_sharded(parameter):  # so that a tied one is gathered once
                 state[key] = first.setdefault(id(parameter), state[key])
         return state
 
@@ -302,10 +301,6 @@ class SpmdStrategy(DDPStrategy):
         return super().load_checkpoint(checkpoint_path, weights_only is not False)
 
 
-def _is_sharded(value: Any) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "full_tensor")
-
-
 def _map_sharded(fn: Callable[[Tensor], Any], value: Any) -> Any:
     """Leaves `value` as it is, since an optimizer's `state_dict` has the optimizer's own dicts."""
     if isinstance(value, dict):
@@ -313,4 +308,4 @@ def _map_sharded(fn: Callable[[Tensor], Any], value: Any) -> Any:
         value.update({key: _map_sharded(fn, item) for key, item in value.items()})
     if type(value) in (list, tuple):
         return type(value)(_map_sharded(fn, item) for item in value)
-    return fn(value) if _is_sharded(value) else value
+    return fn(value) if is_sharded(value) else value

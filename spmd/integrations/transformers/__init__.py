@@ -12,6 +12,7 @@ from torch import nn
 from transformers import Trainer
 
 import spmd
+from spmd.integrations.common import with_default_mode
 from spmd.integrations.transformers.accelerator import SpmdAccelerator
 from spmd.integrations.transformers.checkpoints import Checkpoints
 from spmd.integrations.transformers.step import TrainerStep
@@ -41,8 +42,7 @@ def compile_trainer(trainer: T, **options: Any) -> T:
         raise ValueError("This trainer is compiled already. Pass all options to the first call.")
     require_attributes("transformers", "5.27", Trainer, _TRAINER_NEEDS)
     require_attributes("accelerate", "1.16", Accelerator, _ACCELERATOR_NEEDS)
-    if options.get("parallel_mode") is None:
-        options["parallel_mode"] = spmd.DataParallel()
+    options = with_default_mode(options)
     decorator, mode = spmd.compile(**options), options["parallel_mode"]
     _refuse_conflicts(trainer, mode)
 

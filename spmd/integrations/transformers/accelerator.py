@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_utils import seed_worker
 
 import spmd
-from spmd.integrations.groups import Groups, Ranks, make_groups
+from spmd.integrations.common import Groups, Ranks, make_groups
 from spmd.integrations.transformers.step import refuse_backward
 
 
@@ -125,9 +125,8 @@ class SpmdAccelerator(Accelerator):
             recursively_apply(lambda each: each, input_data, error_on_other_type=True)
         except TypeError:
             use_gather_object = True
-        if (
-            use_gather_object and not self.groups.is_first_copy
-        ):  # objects are gathered from all ranks
+        # Objects are gathered from all ranks.
+        if use_gather_object and not self.groups.is_first_copy:
             input_data = []
         if torch.compiler.is_compiling() and not use_gather_object:
             # Accelerate would ask its list of loaders, which changes with each epoch.

@@ -19,14 +19,15 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 import spmd
+from spmd.integrations.common import is_sharded, wait_in_spmd
 
 # A plain `Trainer` takes a folder with "optimizer" in its name for saved state. So it fails on such
 # a checkpoint, where it would otherwise go on with a fresh optimizer.
 SHARDS = "optimizer-shards"
 
 
-def _is_sharded(tensors: Iterable[Any]) -> bool:
-    return any(hasattr(each, "full_tensor") or getattr(each, "is_meta", False) for each in tensors)
+def _lacks_values(tensors: Iterable[Any]) -> bool:
+    return any(is_sharded(each) or getattr(each, "is_meta", False) for each in tensors)
 
 
 def _is_whole(checkpoint: str) -> bool:
@@ -110,7 +111,7 @@ class Checkpoints(Trainer):
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         model: nn.Module = self.model
-        if state_dict is None and _is_sharded(model.parameters()):
+        if state_dict is None and _lacks_values(model.parameters()):
             with contextlib.ExitStack() as stack:
                 if getattr(model, "peft_config", None):
                     stack.enter_context(
@@ -129,14 +130,14 @@ class Checkpoints(Trainer):
 
     def _load_best_model(self) -> None:
         # Rank 0 may still be writing it, or reading shards for the last log.
-        spmd.full_state_dict(nn.Module(), timeout=self.args.ddp_timeout)
+        wait_in_spmd(self.args.ddp_timeout)
         if not _load_weights(self.model, str(self.state.best_model_checkpoint)):
             super()._load_best_model()
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         optimizer = self.optimizer.optimizer
         values = (value for state in optimizer.state.values() for value in state.values())
-        if not _is_sharded(values):
+        if not _lacks_values(values):
             super()._save_optimizer_and_scheduler(output_dir)
             return
         Path(output_dir).mkdir(parents=True, exist_ok=True)  # rank 0 may not have got that far

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_pt_utils import BatchRebalanceSampler
 
-import spmd
+from spmd.integrations.common import wait_in_spmd
 from spmd.integrations.transformers.step import TrainerStep
 
 
@@ -18,7 +18,7 @@ def _meet(trainer: Training) -> None:
     """A rank that waits in one of the trainer's collectives cannot send its shards to one whose
     callback reads a weight alone, as for a log. So after callbacks the ranks wait in spmd."""
     if vars(trainer).get("_meets"):
-        spmd.full_state_dict(nn.Module(), timeout=trainer.args.ddp_timeout)
+        wait_in_spmd(trainer.args.ddp_timeout)
 
 
 class Training(Trainer):

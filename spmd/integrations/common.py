@@ -1,4 +1,4 @@
-"""The groups over which a library's own collectives count each batch once."""
+"""What the trainers' integrations share, such as the groups that count each batch once."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
+from torch import Tensor, nn
 
 import spmd
 
@@ -26,7 +27,7 @@ class Groups(NamedTuple):
 
 
 def make_groups(mode: spmd.ParallelMode) -> Groups:
-    """Collective."""
+    """The groups over which a library's own collectives count each batch once. Collective."""
     rank = dist.get_rank()
     places: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(places, (mode.data_rank, mode.joined_ranks.index(rank)))
@@ -43,3 +44,18 @@ def _same_colour(colours: list[Hashable]) -> Ranks:
     ours = next(each for each in groups if rank in each)
     group = dist.new_subgroups_by_enumeration(groups)[0] if len(groups) > 1 else None
     return Ranks(len(ours), ours.index(rank), group)
+
+
+def with_default_mode(options: dict[str, Any]) -> dict[str, Any]:
+    """A trainer's default is the mode that equals DDP."""
+    is_given = options.get("parallel_mode") is not None
+    return options if is_given else options | {"parallel_mode": spmd.DataParallel()}
+
+
+def is_sharded(value: Any) -> bool:
+    return isinstance(value, Tensor) and hasattr(value, "full_tensor")
+
+
+def wait_in_spmd(timeout: float) -> None:
+    """A barrier in which this rank, unlike in a library's, sends its shards to any that asks."""
+    spmd.full_state_dict(nn.Module(), timeout=timeout)

@@ -11,9 +11,9 @@ import torch
 from spmd._torch import tracing
 from spmd.capture.aten.builder import is_random
 from spmd.capture.aten.finalize import CapturedGraph
-from spmd.capture.branches import Path
 from spmd.capture.buffers import ModuleCalls
 from spmd.capture.eager.calls import Journal
+from spmd.capture.outcomes import Path
 from spmd.capture.python import draws
 from spmd.capture.python.counters import Counters
 from spmd.capture.python.environment import Environment

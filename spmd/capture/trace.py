@@ -24,7 +24,7 @@ from spmd.capture.aten.finalize import CapturedGraph, GraphFinalizer
 from spmd.capture.aten.function_mode import Functions, swap_as_data
 from spmd.capture.aten.recorder import Recorder
 from spmd.capture.aten.rng import RngTracker
-from spmd.capture.branches import Branches, Outcomes, Undecided
+from spmd.capture.branches import Branches
 from spmd.capture.buffers import BufferSync
 from spmd.capture.captured import Captured
 from spmd.capture.ddp import DdpCalls
@@ -34,6 +34,7 @@ from spmd.capture.higher_order import HigherOrderOps
 from spmd.capture.inputs import Batch, FakeInput, Inputs
 from spmd.capture.loss_scaling import LossScaling
 from spmd.capture.origins import MARK, Origins, Retrace
+from spmd.capture.outcomes import Outcomes, Undecided
 from spmd.capture.override import Override
 from spmd.capture.precision import parameter_casts
 from spmd.capture.python import print_replay
@@ -51,6 +52,7 @@ from spmd.capture.python.scalars import Expr, Scalar, Tape, is_truth
 from spmd.capture.results import Results
 from spmd.capture.triton import TritonLaunches
 from spmd.capture.unused import PaddedGradients, Rounds
+from spmd.capture.values import ValueReader
 from spmd.errors import TraceError
 
 _MAX_FIRST_STEPS = 8  # a step that creates state more often than this does so as a rule
@@ -127,13 +129,14 @@ class _Trace:
             self._recorder, self._gradients, self._tape, origins, options.hints, options.device
         )
         self._draws = Draws(self._tape, origins)
-        self._branches = Branches(self._recorder, self._inputs, origins, options.outcomes)
+        self._branches = Branches(self._inputs, options.outcomes)
+        self._values = ValueReader(self._branches, self._inputs, options.outcomes)
         self._branches.before_first_check = self._note_cleared
-        self._recorder.sized = self._branches.sized
+        self._recorder.sized = self._values.sized
         self._cleared: set[int] | None = None  # the gradients' owners, as of the first check
         self._functions = Functions(
             *(self._recorder, self._tape, origins, self._gradients, self._stray),
-            *(self._inputs.touched, self._draws, self._branches.constant_size),
+            *(self._inputs.touched, self._draws, self._values.constant_size),
         )
         self._casts = parameter_casts(options.param_dtype, self._inputs)
         self._functions.handlers |= HigherOrderOps(
@@ -169,7 +172,7 @@ class _Trace:
             changes = tracker.changes()
         except (Exception, SystemExit, Undecided) as error:
             stopped = self._origins.stopped
-            if isinstance(stopped, Retrace) or (not stopped and branches.learn_from(error)):
+            if isinstance(stopped, Retrace) or (not stopped and self._values.learn_from(error)):
                 raise Retrace from None
             if not stopped and self._tape.scalars and hints.learn_size_list(error):
                 raise Retrace from None
@@ -247,7 +250,7 @@ class _Trace:
             return
 
         def real(value: Any) -> Any:
-            return self._branches.text(value, lambda each: each) if _is_unknown(value) else value
+            return self._values.text(value, lambda each: each) if _is_unknown(value) else value
 
         error.args = tracing.tree_map(real, error.args)
         calls[:] = [(fn, tracing.tree_map(real, args), kwargs) for fn, args, kwargs in calls]
@@ -276,7 +279,7 @@ class _Trace:
             wrapped(*tracing.CHECK, self._check_number),
             *(wrapped(torch.SymInt, name, self._size_text) for name in ("__repr__", "__format__")),
             *(wrapped(logging.Logger, name, self._prints.log) for name in LOG_METHODS),
-            wrapped(torch.SymBool, "__bool__", self._branches.truth),
+            wrapped(torch.SymBool, "__bool__", self._values.truth),
             wrapped(torch.utils, "swap_tensors", swap_as_data),
             wrapped(*amp.MAYBE_STEP, self._scaling.maybe_step),
             wrapped(*flex.WARNING, flex.unless_about_compiling),
@@ -354,10 +357,10 @@ class _Trace:
             self._origins.stop(Retrace())
 
     def _on_value_read(self, expr: Expr) -> Any:
-        return self._branches.value(expr)
+        return self._values.value(expr)
 
     def _text(self, value: Any, show: Callable[[Any], str]) -> str:
-        text = self._branches.text(value, show)
+        text = self._values.text(value, show)
         return self._prints.text(value, show) if text is None else text
 
     def _note_cleared(self) -> None:

@@ -15,8 +15,8 @@ from torch import Tensor, fx
 
 from spmd import backends, ir
 from spmd.backends import target_for
-from spmd.capture.branches import Outcomes
 from spmd.capture.captured import Captured
+from spmd.capture.outcomes import Outcomes
 from spmd.capture.python.retrace_hints import RetraceHints
 from spmd.capture.trace import StepCall, TraceOptions, capture
 from spmd.cost.hardware import Hardware

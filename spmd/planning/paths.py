@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from spmd.capture.branches import Outcomes
 from spmd.capture.captured import Captured
+from spmd.capture.outcomes import Outcomes
 from spmd.errors import TraceError
 
 _MAX_CHOICES = 16  # a loop that goes on until a value is reached has no longest path

@@ -15,8 +15,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from spmd import ir
-from spmd.capture.branches import EAGER_RESULTS, OTHER_BRANCH, Check, Outcomes
 from spmd.capture.captured import Captured
+from spmd.capture.outcomes import EAGER_RESULTS, OTHER_BRANCH, Check, Outcomes
 from spmd.capture.unused import Rounds
 from spmd.comm import channel, name_ranks, on_all_ranks
 from spmd.comm.failures import describe, rebuild

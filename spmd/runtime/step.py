@@ -12,14 +12,14 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from spmd import backends
 from spmd._torch.autograd import profiled
 from spmd._torch.tracing import forget_fake_results
-from spmd.capture.branches import EAGER_RESULTS, OTHER_BRANCH
 from spmd.capture.captured import Captured
 from spmd.capture.inputs import Batch
+from spmd.capture.outcomes import EAGER_RESULTS, OTHER_BRANCH
 from spmd.capture.python.environment import ambient_settings
 from spmd.capture.python.retrace_hints import RetraceHints
 from spmd.capture.python.scalars import OTHER_DRAW
@@ -66,6 +66,14 @@ class _Entry:
 
 
 _Match = tuple[_Entry, list[Any]]
+
+
+class _Request(NamedTuple):
+    """A call that may need a new program."""
+
+    call: StepCall
+    ragged: dict[Position, str]  # the sizes that differ between joined ranks
+    build: Build
 
 
 @contextlib.contextmanager
@@ -313,59 +321,57 @@ class Step:
                 batches, ragged = self._batches.join(
                     batches, {r: described[r] for r in self._joined}
                 )
-        call, build = StepCall(self.fn, arguments, positional, batches), Build(self._calls, "")
+        call = StepCall(self.fn, arguments, positional, batches)
+        request = _Request(call, ragged, Build(self._calls, ""))
         self._reason = "" if self._entries else self._reason
-        trace = functools.partial(self._trace, call, ragged, build, self._hints.first_steps)
         found = branching.choose(
             functools.partial(self._lookup, arguments, positional, batches, ragged),
-            trace,
-            functools.partial(self._probe, call, ragged, build),
+            functools.partial(self._trace, request, self._hints.first_steps),
+            functools.partial(self._probe, request),
             # All trace together, so that their graphs bake in the same things and the same choices.
             together=is_joined or self.tuning.is_active,
         )
-        with control.together(name):
-            is_new = isinstance(found, Captured)
-            entry = self._entry(found, call, ragged, build) if is_new else found[0]  # type: ignore[arg-type,index]
-        self._lay_out(entry, call)
+        entry = self._lay_out(found, request)
         with control.together(name):
             if entry.program.captured.match(arguments, _sizes(batches)) is None:
                 # Sharding adds hooks, which shows in tables that the user's own hooks read.
-                self._reason, build = "its state was laid out", Build(self._calls, "")
-                captured = self._trace(call, ragged, build, self._hints.first_steps)
-                entry = self._entry(branching.finished(captured), call, ragged, build)
-                self._match(entry, arguments, batches)
+                self._reason = "its state was laid out"
+                request = request._replace(build=Build(self._calls, ""))
+                captured = self._trace(request, self._hints.first_steps)
+                entry = self._entry(branching.finished(captured), request)
+                self._match(entry, call)
             if entry.program.executable is None:
                 with entry.build.timing("passes"):
                     self._finish(entry.program, entry.build)
                 self._entries = [entry, *self._entries[: MAX_PROGRAMS - 1]]
-            return entry, self._checked(entry, call, ragged)
+            return entry, self._checked(entry, request)
 
-    def _lay_out(self, entry: _Entry, call: StepCall) -> None:
+    def _lay_out(self, found: Captured | _Match, request: _Request) -> _Entry:
+        """Partitions a new capture, and brings the state into the layout that its program needs."""
         control, name = channel(), self._name
         with control.together(name):
+            entry = self._entry(found, request) if isinstance(found, Captured) else found[0]
+        with control.together(name):
             entry.agreement.check_models(name)
-            self._match(entry, call.arguments, call.batches)
+            self._match(entry, request.call)
             entry.program.node_hooks.check(entry.program.captured.trained)  # before sharding
             unsynced = control.gather(name, entry.program.state.unsynced())
         entry.program.state.distribute({index for indices in unsynced for index in indices})
+        return entry
 
-    def _checked(self, entry: _Entry, call: StepCall, ragged: dict[Position, str]) -> list[Any]:
+    def _checked(self, entry: _Entry, request: _Request) -> list[Any]:
         """The tape's values, once the ranks' programs and inputs have been compared."""
-        values = self._match(entry, call.arguments, call.batches)
-        self._check_ragged(entry, call.batches, ragged)
+        values = self._match(entry, request.call)
+        _check_ragged(entry.program, request)
         entry.program.bind()
         entry.agreement.check_programs(self._name, values)
         entry.program.check_inputs(values)
         return values
 
-    def _probe(
-        self, call: StepCall, ragged: dict[Position, str], build: Build, prefix: Captured
-    ) -> bool:
+    def _probe(self, request: _Request, prefix: Captured) -> bool:
         """Runs the step as far as some of its checks. False if it must be traced again first."""
-        control, name = channel(), self._name
-        with control.together(name):
-            entry = self._entry(prefix, call, ragged, build)
-        self._lay_out(entry, call)
+        control, name, (call, _, build) = channel(), self._name, request
+        entry = self._lay_out(prefix, request)
         program = entry.program
         with control.together(name):
             is_outdated = prefix.match(call.arguments, _sizes(call.batches)) is None
@@ -373,7 +379,7 @@ class Step:
                 return False
             options = Options(overrides=self.options.overrides, pool=self._pool, build=build)
             compile_program(prefix, self.mode, program.target, options, program)
-            values = self._checked(entry, call, ragged)
+            values = self._checked(entry, request)
         try:
             with program.target.fork_rng():
                 program.run(name, values, False)
@@ -385,9 +391,9 @@ class Step:
             self.branching.confirm(entry.route.checks)
         return True
 
-    def _match(self, entry: _Entry, arguments: dict[str, Any], batches: list[Batch]) -> list[Any]:
+    def _match(self, entry: _Entry, call: StepCall) -> list[Any]:
         captured = entry.program.captured
-        values = captured.match(arguments, _sizes(batches))
+        values = captured.match(call.arguments, _sizes(call.batches))
         if values is None:
             raise SpmdError(
                 f"While {self._name} was being compiled, {captured.reason}.\n"
@@ -395,10 +401,9 @@ class Step:
             )
         return values
 
-    def _trace(
-        self, call: StepCall, ragged: dict[Position, str], build: Build, first_steps: int
-    ) -> Captured:
+    def _trace(self, request: _Request, first_steps: int) -> Captured:
         """A call may take several traces, which count as one."""
+        call, ragged, build = request
         if not build.seconds:
             self._reason = self._reason or ("another rank has to" if self._entries else "")
             if self._reason:
@@ -425,9 +430,8 @@ class Step:
         self._is_large = len(captured.graph.gm.graph.nodes) > _LARGE_NODES
         return captured
 
-    def _entry(
-        self, captured: Captured, call: StepCall, ragged: dict[Position, str], build: Build
-    ) -> _Entry:
+    def _entry(self, captured: Captured, request: _Request) -> _Entry:
+        call, _, build = request
         self._collect_graphs()
         with build.timing("partition"):
             if not captured.is_probe:
@@ -437,7 +441,7 @@ class Step:
         self._collect_graphs()
         ambient = call.positional, ambient_settings()
         entry = _Entry(program, Agreement(program), build, ambient, captured.route)
-        self._check_ragged(entry, call.batches, ragged)
+        _check_ragged(program, request)
         seconds = sum(build.seconds.values())
         log.debug("%s was traced and partitioned in %.1f s", self._name, seconds)
         return entry
@@ -446,13 +450,6 @@ class Step:
         """Frees those that earlier stages have left, where that is worth a full collection."""
         if self._is_large:
             gc.collect()
-
-    def _check_ragged(
-        self, entry: _Entry, batches: list[Batch], ragged: dict[Position, str]
-    ) -> None:
-        problem = entry.program.ragged_problem([p in ragged for p in positions(batches)])
-        if problem:
-            raise _unjoinable(ragged, problem)
 
     def _finish(self, program: Program, build: Build) -> None:
         if self.tuning.is_due:  # its programs replace those that were counted
@@ -483,6 +480,12 @@ class Step:
             compile_program(program.captured, self.mode, program.target, options, program)
         program.captured.seal()
         self._compiles = count
+
+
+def _check_ragged(program: Program, request: _Request) -> None:
+    marked = [each in request.ragged for each in positions(request.call.batches)]
+    if problem := program.ragged_problem(marked):
+        raise _unjoinable(request.ragged, problem)
 
 
 def _unjoinable(ragged: dict[Position, str], problem: str) -> PartitionError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
 import torch
@@ -16,12 +16,13 @@ from spmd._torch.ops import is_view
 from spmd.capture.aten.arithmetic import Arithmetic
 from spmd.capture.aten.builder import CPU
 from spmd.capture.aten.rng import RngTracker
-from spmd.capture.branches import EAGER_RESULTS, Branches, Outcomes, current_place
+from spmd.capture.branches import Branches, current_place
 from spmd.capture.eager import forms
-from spmd.capture.eager.calls import STORES, Backward, Forward, Journal, Operand, must_be_given
-from spmd.capture.eager.forms import Form
+from spmd.capture.eager.call_site import CallSite, EagerFunction, Tracing
+from spmd.capture.eager.calls import STORES, Forward, Journal, Operand, must_be_given
 from spmd.capture.eager.reach import Reach, get, put
 from spmd.capture.origins import Retrace, calling_frame
+from spmd.capture.outcomes import Outcomes
 from spmd.capture.python import mutations
 from spmd.capture.python.object_tracker import ObjectTracker
 from spmd.capture.python.proxies import ListsProxy, OpaqueProxy
@@ -29,7 +30,6 @@ from spmd.capture.python.reads import MISSING, is_ours
 from spmd.capture.python.scalars import Scalar
 from spmd.capture.python.side_effects import SideEffects, TemplateScanner
 from spmd.errors import TraceError
-from spmd.ir import eager
 from spmd.ir.nodes import last_node
 from spmd.ir.sizes import Symbolic
 
@@ -91,13 +91,14 @@ class Escapes:
         cast: Callable[[Tensor], Tensor],
         journal: Journal,
     ) -> None:
-        self._tracker, self._branches, self._outcomes = tracker, branches, outcomes
-        self._rng, self._cast, self._journal = rng, cast, journal
+        self._tracker, self._outcomes = tracker, outcomes
+        self._cast, self._journal = cast, journal
         self._origins, self._inputs = tracker.origins, tracker.inputs
         self._recorder = tracker.inputs.recorder
+        known = outcomes.forms if outcomes else {}
+        self._trace = Tracing(self._recorder, self._origins, branches, rng, known, {})
         self._traced: dict[Hashable, Call] = {}
         self._failed: list[tuple[BaseException, Hashable]] = []
-        self._by_status: dict[Any, Forward] = {}
         self._has_returned = False
         self._refusal: TraceError | None = None
         self._outdated: list[tuple[fx.Node, fx.Node, TraceError]] = []  # a view, and a later write
@@ -290,8 +291,8 @@ class Escapes:
         settings = forward.has_grad, forward.autocast, len(sizes)
         place = key, place, tuple(forward.slots.items()), kinds, settings
         is_wanted = [each.requires_grad for each in tensors]
-        _, *results = _Function.apply(
-            _Site(self, forward, reach, place, sizes, is_wanted), *tensors
+        _, *results = EagerFunction.apply(
+            CallSite(self._trace, forward, reach, place, sizes, is_wanted), *tensors
         )
         form, objects = forward.form, []
         assert form is not None
@@ -391,134 +392,3 @@ def _store(owner: Any, kind: Any, key: Any, value: Any) -> None:
         setattr(owner, key, value)
     else:
         owner[key] = value
-
-
-def _paths(code: Any) -> Iterator[str]:
-    """Those that a code, or a list of them, names."""
-    if type(code) is list and code[:1] == ["path"]:
-        yield code[1]
-    elif type(code) is list:
-        yield from (path for each in code for path in _paths(each))
-
-
-class _Site:
-    """Adds the nodes of one call, inside autograd."""
-
-    def __init__(
-        self,
-        escapes: Escapes,
-        forward: Forward,
-        reach: Reach,
-        place: Hashable,
-        sizes: list[Any],
-        is_wanted: list[bool],
-    ) -> None:
-        self._escapes, self._forward, self._reach = escapes, forward, reach
-        self._place, self._sizes, self._is_wanted = place, sizes, is_wanted
-        self._recorder, self._branches = escapes._recorder, escapes._branches
-        self._line = forward.line + EAGER_RESULTS
-
-    def _emit(self, op: Any, body: eager.EagerCall, tensors: Any, sizes: Any) -> list[fx.Node]:
-        # Inside an `autograd.Function` grad mode is off, which would pass for the update.
-        is_forward = self._forward.has_grad and not self._escapes._origins.backward_depth
-        with torch.set_grad_enabled(is_forward), self._recorder.editing() as builder:
-            values = [self._recorder.value(each) for each in tensors]
-            items = builder.call(op, values, sizes, body.key)
-        items[0].args[0].meta.update(eager=True, costly=True)
-        self._recorder.effects.append(items[0].args[0])
-        return items
-
-    def _tensor(self, node: fx.Node) -> Tensor:
-        with self._recorder.editing():
-            return self._recorder.tensor(node)
-
-    def _form(self, value: list[int]) -> Form | None:
-        """None unless the form is known, and can be that of this call."""
-        form = self._escapes._outcomes.forms.get(str(value[0]))  # type: ignore[union-attr]
-        if form is None:
-            return None
-        stored = (each[0] for each in form["stores"])
-        paths = {*form["arrays"], *stored, *_paths([form["result"], form["stores"]])}
-        return form if paths <= self._reach.objects.keys() else None
-
-    def forward(self, tensors: tuple[Tensor, ...]) -> list[Tensor]:
-        forward, items = self._forward, list[fx.Node]()
-
-        def emit(value: list[int] | None) -> fx.Node:
-            form = value and self._form(value)
-            if value and not form:
-                what = f"calls {forward.name}, whose objects differ between a trace and a run"
-                self._escapes._origins.refuse(what, "Pass the tensors that it uses as arguments.")
-            forward.expect(form or None)
-            is_random = not form or form["is_random"]
-            if is_random:
-                with self._recorder.editing():
-                    first = self._escapes._rng.draw(eager.run, (), lambda: forward)
-                forward.repeats = None if first is forward else first
-            op = eager.run_random if is_random else eager.run
-            items.extend(self._emit(op, forward, tensors, self._sizes))
-            return items[0]
-
-        self._branches.outcome(self._place, self._line, emit, lambda v: bool(self._form(v)))
-        self._escapes._by_status[items[0]], self._tensors = forward, tensors
-        assert forward.form is not None
-        for index, result in forward.form["written"]:
-            storages = [self._recorder.view(each).storage for each in tensors]
-            if storages.count(storages[index]) > 1:  # it wrote to a copy of each
-                what = f"gives {forward.name} several views of one tensor, and it writes to one"
-                self._escapes._origins.refuse(what, "Pass that tensor alone, or pass clones.")
-            if not forward.form["tensors"][result][3]:
-                with self._recorder.editing():
-                    self._recorder.write(tensors[index], items[1 + result])
-        return list(map(self._tensor, items))
-
-    def has_gradient(self, result: int) -> bool:
-        assert self._forward.form is not None
-        return result > 0 and self._forward.form["tensors"][result - 1][3] and any(self._is_wanted)
-
-    def backward(self, status: Tensor, grads: tuple[Tensor | None, ...]) -> list[Tensor | None]:
-        if torch.is_grad_enabled():
-            what = f"differentiates {self._forward.name}, which runs as it is, with create_graph"
-            self._escapes._origins.refuse(what, "Keep that function out of the penalty's path.")
-        given = {i - 1: g for i, g in enumerate(grads) if g is not None and self.has_gradient(i)}
-        wanted = {i: each for i, each in enumerate(self._tensors) if self._is_wanted[i]}
-        if not given:
-            return [None] * len(self._tensors)
-        with self._recorder.editing() as builder:
-            # Under checkpointing the status is that of the call which has just been made again.
-            forward = self._escapes._by_status.get(self._recorder.value(status), self._forward)
-            # Zeros do for none, unless the optimizer would see that a `.grad` is None.
-            checked = [i for i, t in enumerate(wanted.values()) if not t.is_leaf or t.grad is None]
-        body, sizes = (
-            Backward(forward, list(given), wanted),
-            [n for t in wanted.values() for n in t.shape],
-        )
-        flags, *items = self._emit(eager.run, body, [status, *given.values()], sizes)
-
-        def emit(value: list[int] | None) -> fx.Node:
-            with self._recorder.editing():
-                picks = [builder.emit(torch.ops.aten.select.int, flags, 0, i) for i in checked]
-                return builder.emit(torch.ops.aten.stack.default, picks)
-
-        found = dict(zip(wanted, map(self._tensor, items), strict=True))
-        if checked:
-            place = self._place, tuple(given), tuple(checked)
-            reached = self._branches.outcome(place, self._line, emit, bool, [1] * len(checked))
-            for position, is_reached in zip(checked, reached, strict=True):
-                if not is_reached:
-                    del found[list(wanted)[position]]
-        return [found.get(index) for index in range(len(self._tensors))]
-
-
-class _Function(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, site: _Site, *tensors: Tensor) -> tuple[Tensor, ...]:
-        ctx.site, results = site, site.forward(tensors)
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(r for i, r in enumerate(results) if not site.has_gradient(i)))
-        ctx.save_for_backward(results[0])
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.site.backward(ctx.saved_tensors[0], grads)

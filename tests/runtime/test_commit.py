@@ -134,25 +134,27 @@ def test_a_failed_call_leaves_the_generator_where_it_was():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def _fail_before_a_wait():
+    def wait_last(gm, context):
+        for node in gm.graph.find_nodes(op="call_function", target=collectives.wait):
+            min(node.users).prepend(node)
+
+    @spmd.compile(parallel_mode=spmd.DataParallel(), backend="eager", passes=[wait_last])
+    def step(x, rank):
+        total = x * 2
+        dist.all_reduce(total)
+        return tripwire(x, rank, False) + total
+
+    unwaited = torch._C._distributed_c10d._get_work_registry_size
+    before = unwaited()
+    with pytest.raises(MemoryError):
+        step(torch.ones(2), torch.tensor(1))
+    assert unwaited() == before
+    assert step(torch.ones(2), torch.tensor(-1)).tolist() == [5, 5]
+
+
 def test_a_failure_between_a_start_and_its_wait_leaves_no_collective_behind(ranks):
-    def job():
-        def wait_last(gm, context):
-            for node in gm.graph.find_nodes(op="call_function", target=collectives.wait):
-                min(node.users).prepend(node)
-
-        @spmd.compile(parallel_mode=spmd.DataParallel(), backend="eager", passes=[wait_last])
-        def step(x, rank):
-            total = x * 2
-            dist.all_reduce(total)
-            return tripwire(x, rank, False) + total
-
-        before = torch._C._distributed_c10d._get_work_registry_size()
-        with pytest.raises(MemoryError):
-            step(torch.ones(2), torch.tensor(1))
-        assert torch._C._distributed_c10d._get_work_registry_size() == before
-        assert step(torch.ones(2), torch.tensor(-1)).tolist() == [5, 5]
-
-    ranks(2).run(job, deadline=60)
+    ranks(2).run(_fail_before_a_wait, deadline=60)
 
 
 def test_a_failure_with_an_update_deferred_loses_no_update(ranks):

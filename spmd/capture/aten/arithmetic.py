@@ -72,6 +72,7 @@ _DIVISIONS = operator.truediv, operator.floordiv, operator.mod
 _PARTIAL = math.sqrt, math.log, math.log2, math.log10, math.cos, math.sin
 Fault = tuple[Tensor, Exception]  # when Python's maths raises, and what
 _WIDEST = {bool: torch.bool, np.bool_: torch.bool, int: torch.int64, complex: torch.complex128}
+_WIDEST |= {np.dtype(code).type: torch.int64 for code in np.typecodes["AllInteger"]}
 
 
 def has_tensor_form(expr: Expr) -> bool:

@@ -116,7 +116,7 @@ def unshadowed() -> Iterator[None]:
 def global_names(code: CodeType) -> tuple[set[str], set[str]]:
     """The globals that the code uses, and those of them for which a stand-in would do."""
     instructions = list(dis.get_instructions(code))
-    called, passed, exact = set(), set(), set()
+    called, passed, exact = set[str](), set[str](), set[str]()
     for each, after in itertools.pairwise(instructions):
         if each.opname in ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"):
             is_load = each.opname == "LOAD_GLOBAL"

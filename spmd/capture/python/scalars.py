@@ -273,7 +273,7 @@ class Scalar:
         return int(pinned(lazily(int, self)))
 
     def __index__(self) -> int:
-        if not isinstance(self.expr.value, int):
+        if not isinstance(self.expr.value, int | np.integer):
             raise TypeError("'float' object cannot be interpreted as an integer")
         return int(pinned(self))
 

@@ -195,11 +195,21 @@ def test_a_numpy_number_keeps_its_item():
     mean, x = disable(lambda x: x.numpy().mean()), torch.arange(4.0)
 
     def step(x):
-        return x * mean(x).item(), (2 * mean(x)).item()
+        return [x * mean(x).item(), (2 * mean(x)).item()]
 
     assert_same(spmd.compile(backend="eager")(step)(x), step(x))
     with pytest.raises(AttributeError, match="NumPy number from marked code"):
         spmd.compile(backend="eager")(lambda x: mean(x).astype(int))(x)
+
+
+def test_a_drawn_numpy_integer_is_an_index_in_and_outside_marked_code():
+    pick, x = disable(lambda x, i: x * x.numpy().tolist()[i]), torch.arange(4.0)
+
+    def step(x, rng):
+        return pick(x, rng.integers(4)) + [1, 2][rng.integers(2)]
+
+    runs = [(f, np.random.default_rng(0)) for f in (spmd.compile(backend="eager")(step), step)]
+    assert_same(*([f(x, rng) for _ in range(3)] for f, rng in runs))
 
 
 def test_sizes_follow_the_inputs_and_others_are_checked():

@@ -121,7 +121,7 @@ def test_a_rank_that_moves_its_buffers_alone_is_followed(ranks):
 
         def move(call, *objects):
             if call % 2 == dist.get_rank():
-                with pools[0].vacated():
+                with pools[0].released():
                     pass
 
         with mock.patch("spmd.runtime.step.BufferPool", lambda: pools.append(pool()) or pools[-1]):

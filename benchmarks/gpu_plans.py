@@ -63,9 +63,11 @@ def planned(case: Case, calls: int = 1) -> tuple[Any, float, int]:
         command = [sys.executable, "-m", "spmd", "plan", folder, *options.split()]
         start = time.perf_counter()
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
-            report = json.load(process.stdout)  # type: ignore[arg-type]
-            usage = os.wait4(process.pid, 0)[2]
-    return report, time.perf_counter() - start, usage.ru_maxrss * 1024
+            text = process.stdout.read()  # type: ignore[union-attr]
+            _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"spmd plan failed for {case}.")
+    return json.loads(text), time.perf_counter() - start, usage.ru_maxrss * 1024
 
 
 def scale(cases: list[Case]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import profiler
 from torch.autograd.function import BackwardCFunction
+from torch.utils import checkpoint
 from torch.utils.hooks import RemovableHandle
 
 IS_ANY_TRUE, ITEM = torch.ops.aten._is_any_true.default, torch.ops.aten._local_scalar_dense.default
@@ -119,3 +121,14 @@ def profiled(name: str) -> contextlib.AbstractContextManager[Any]:
     if is_profiling():
         return torch.profiler.record_function(f"spmd::{name}")
     return _NOTHING
+
+
+def close_checkpoints(error: BaseException) -> None:
+    """Ends the `checkpoint` calls that an error has passed through.
+
+    In torch 2.12 their hooks on saved tensors stay on for as long as the traceback lives.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        if frame.f_globals is vars(checkpoint) and (suspended := frame.f_locals.get("gen")):
+            suspended.close()

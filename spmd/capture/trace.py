@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from spmd import ir
-from spmd._torch import amp, flex, settings, tracing
+from spmd._torch import amp, autograd, flex, settings, tracing
 from spmd._torch.disable import MARKING
 from spmd._torch.ops import enable_python_dispatcher
 from spmd.capture import checks
@@ -235,8 +235,10 @@ class _Trace:
         with self._watching():
             try:
                 result = step(*(value for _, value in args), **dict(kwargs))
-            except (Exception, SystemExit) as error:
-                self._fill_in_values(error)
+            except BaseException as error:
+                autograd.close_checkpoints(error)
+                if isinstance(error, Exception | SystemExit):
+                    self._fill_in_values(error)
                 raise
             self.escapes.finish()
             self._gradients.end_round()

@@ -155,6 +155,9 @@ def summed(value, op=dist.ReduceOp.SUM, group=None):
     return value
 
 
+functional_gather = getattr(funcol, "all_gather_single", funcol.all_gather_tensor)  # its old name
+
+
 def with_metrics(model, opt, x, y):
     out = model(x)
     loss = F.mse_loss(out, y)
@@ -167,7 +170,7 @@ def with_metrics(model, opt, x, y):
         *(summed(loss) / 2, summed(count), summed(errors.max(), dist.ReduceOp.MAX).item()),
         gathered(errors.sum()).sum() / gathered(count).sum(),
         *(gathered(loss.detach()).mean(), gathered(errors).mean(), gathered(y > 0).sum()),
-        funcol.all_gather_single(errors, 0, dist.group.WORLD).max(),
+        functional_gather(errors, 0, dist.group.WORLD).max(),
     ]
 
 

@@ -67,8 +67,13 @@ class Hardware:
 
     def with_tf32(self) -> Hardware:
         """With float32 products on the tensor cores, where that rate is known."""
-        rate = self.flops.get("tf32", self.flops["float32"])
-        return replace(self, flops={**self.flops, "float32": rate})
+        if "tf32" not in self.flops:  # a measured rate already follows torch's setting
+            return self
+        return replace(self, flops={**self.flops, "float32": self.flops["tf32"]})
+
+    def rate(self, dtype: str) -> float:
+        """Floating-point operations a second. Measured rates are filled in as they are read."""
+        return self.flops[dtype if self.is_here or dtype in self.flops else "float32"]
 
 
 def _dgx(

@@ -135,8 +135,8 @@ def is_library_op(node: fx.Node) -> bool:
     op = node.target
     if not isinstance(op, OpOverload) or op.namespace not in ("aten", "prims"):
         return op is not operator.getitem
-    random = is_seeded(op)
-    return random or any(word in op.overloadpacket.__name__ for word in _LIBRARY_WORDS)
+    is_named = any(word in op.overloadpacket.__name__ for word in _LIBRARY_WORDS)
+    return is_seeded(op) or (is_named and torch.Tag.pointwise not in op.tags)  # not lgamma
 
 
 def inlined_values(graph: fx.Graph) -> set[fx.Node]:

@@ -103,11 +103,8 @@ class CostModel:
 
     def ideal_seconds(self, node: fx.Node) -> float:
         """What the node's floating-point operations take at the device's full rate."""
-        rates, works = (
-            self.hardware.flops,
-            (work_of(n, True, True) for n in (node, *products(node))),
-        )
-        return sum(w.flops / rates.get(w.dtype, rates["float32"]) for w in works if w.flops)
+        works = (work_of(each, True, True) for each in (node, *products(node)))
+        return sum(work.flops / self.hardware.rate(work.dtype) for work in works if work.flops)
 
     def copy_seconds(self, nbytes: float) -> float:
         """The seconds in which a kernel reads or writes that many bytes."""
@@ -150,8 +147,7 @@ class CostModel:
         work = work_of(node, self.fused, is_cached=hardware.device_type == "cpu")
         seconds = self.copy_seconds(work.nbytes)
         if work.flops:
-            dtype = work.dtype if hardware.is_here or work.dtype in hardware.flops else "float32"
-            seconds = max(seconds, work.flops / (hardware.flops[dtype] * hardware.efficiency))
+            seconds = max(seconds, work.flops / (hardware.rate(work.dtype) * hardware.efficiency))
         is_dispatched = hardware.is_here and not self.fused and is_alias(node)  # even a view
         return max(work.launches, is_dispatched) * hardware.op_latency + seconds
 

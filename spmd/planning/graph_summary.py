@@ -191,7 +191,8 @@ def summarise_graph(
         peak = _level(memory, top, memory.peaks[top])
         left = memory.before if memory.nodes[last].op == "output" else memory.after
         after = _level(memory, last, left[last])
-        ideal = sum(costs.ideal_seconds(n) for n in span if "recompute" not in n.meta)
+        first_runs = (n for n in span if n.meta.get("recompute") is not False)  # a copy has False
+        ideal = sum(map(costs.ideal_seconds, first_runs))
         summarised.append(Span(span.phase, span.name, seconds, peak, after, ideal))
         first = last + 1
     held = min(sum(each.held for each in found), memory.pooled)  # gradients that lie in the arena

@@ -135,7 +135,11 @@ class Search:
         stages = whole.most_stages if self._grouped and not is_tuned else 1
         best: dict[Layout, Estimate] = {}
         context = self._most_context if "context" in self._splits else 1
-        experts = min(self._splits["expert"].weights.values()) if "expert" in self._splits else 1
+        experts = (
+            min(self._splits["expert"].weights.values(), default=1)
+            if "expert" in self._splits
+            else 1
+        )
         choices = Choices(list(self._estimators), stages, context, experts)
         for layout in layouts(ranks, rows, choices, node):
             estimator = self._estimators[layout.tensor, layout.sequence_parallel]

@@ -64,3 +64,8 @@ def test_an_op_that_refuses_made_up_values_is_modelled():
         [node]
     )[node]
     assert CostModel(hardware, fused=False).op_seconds([node])[node] == modelled > 0
+
+
+def test_measured_rates_stay_under_tf32():
+    hardware = this_machine(torch.device("cpu"), 1)
+    assert hardware.with_tf32().rate("float64") == hardware.rate("float64") > 0

@@ -66,6 +66,16 @@ def test_a_few_blocks_stand_for_all_in_a_pipeline_that_recomputes():
     assert few["step_seconds"] == pytest.approx(whole["step_seconds"], rel=0.1)
 
 
+def test_utilisation_counts_recomputed_work_once():
+    def useful_seconds(*passes):
+        step, values = spmd.compile(passes=passes)(train), job(64, 4, 8192, "meta")
+        plan = spmd.plan(step, values, world_size=2, hardware="h100").to_json()
+        assert plan["recomputes"] == bool(passes)
+        return plan["utilisation"] * plan["step_seconds"]
+
+    assert useful_seconds(spmd.passes.recompute_activations) == pytest.approx(useful_seconds())
+
+
 def _mixture(device="cpu"):
     torch.manual_seed(0)
     config = transformers.MixtralConfig(**MIXTURE | {"intermediate_size": 16}, use_cache=False)

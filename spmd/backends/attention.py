@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from spmd.ir.attention import (
 )
 from spmd.ir.layouts import aligned_rows, by_position, dense_rows
 from spmd.ir.nodes import wide_dtype
-from spmd.ir.rewriting import erase_unused, has_values
+from spmd.ir.rewriting import erase_unused, has_values, nodes_between, replace_results
 from spmd.partition.decompose import record
 from spmd.partition.emit import Emitter
 
@@ -246,7 +246,7 @@ def rewrite_attention(graph: fx.Graph, kernel: Kernel) -> None:
         start, emitter.origin = node.prev, node.meta.get("origin", emitter.origin)
         with graph.inserting_before(node):
             results = record(emitter, run, node.args)
-        made = list(_between(start, node))
+        made = nodes_between(start, node)
         for new in (each for each in made if each.target is node.target):
             new.meta = node.meta | new.meta
             if spec_of(new).kernel == "flash":  # widened copies are kept, in the originals' place
@@ -260,19 +260,9 @@ def rewrite_attention(graph: fx.Graph, kernel: Kernel) -> None:
                 graph.erase_node(each)
 
 
-def _between(start: fx.Node, end: fx.Node) -> Iterator[fx.Node]:
-    """Last to first."""
-    while (end := end.prev) is not start:
-        yield end
-
-
 def _replace(node: fx.Node, results: list[Any]) -> None:
-    for item in list(node.users):
-        for user in list(item.users):
-            user.replace_input_with(item, results[item.args[1]])  # type: ignore[index]
-        node.graph.erase_node(item)
     keep = spec_of(node).keep
-    node.graph.erase_node(node)
+    replace_results(node, results)
     if keep is not None and keep.target is aten.bernoulli.p and not keep.users:  # the kernel draws
         blank = keep.args[0]
         node.graph.erase_node(keep)

@@ -22,6 +22,7 @@ from spmd._torch.tensors import tensor_at
 from spmd._torch.tracing import graph_module
 from spmd.backends.target import DeviceGraph, Target
 from spmd.ir.collectives import communicates
+from spmd.ir.graphs import extract
 from spmd.ir.nodes import packet, tensors_in, transfer_of
 
 _MOST_RECORDINGS = 8
@@ -186,8 +187,10 @@ class Replay:
             run = list(group)
             ops = (op for node in run if not _is_alias(node) for op in _ops(node))
             if is_recorded and any(packet(op) is not torch.ops.aten.empty for op in ops):
-                inner, inputs, outputs = _extracted(run)
-                region = _Region(inner, [each in fixed for each in inputs], self)
+                members = set(run)
+                leaving = [node for node in run if not members.issuperset(node.users)]
+                inner, inputs, outputs = extract(run, [], leaving)
+                region = _Region(graph_module(inner), [each in fixed for each in inputs], self)
                 self._regions.append(region)
                 call = graph.call_function(region.run, tuple(new[each] for each in inputs))
                 for index, node in enumerate(outputs):
@@ -244,17 +247,6 @@ def _holds(nodes: list[fx.Node]) -> dict[fx.Node, list[fx.Node]]:
             for wait in filter(lambda user: communicates(_ops(user)[0]), node.users):
                 holds.setdefault(wait, []).extend(node.all_input_nodes)
     return holds
-
-
-def _extracted(run: list[fx.Node]) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    graph, members = fx.Graph(), set(run)
-    inputs = [*{arg: None for node in run for arg in node.all_input_nodes if arg not in members}]
-    new = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
-    for node in run:
-        new[node] = graph.node_copy(node, new.__getitem__)
-    outputs = [node for node in run if not members.issuperset(node.users)]
-    graph.output([new[node] for node in outputs])
-    return graph_module(graph), inputs, outputs
 
 
 def warn_of_no_graphs(reason: str) -> None:

@@ -20,14 +20,15 @@ from spmd._torch.tracing import graph_module
 from spmd.backends.nodes import draws_random
 from spmd.backends.segments import CompilationUnit
 from spmd.ir.effects import drop_dead_nodes
-from spmd.ir.nodes import insert_call
+from spmd.ir.nodes import descendants, insert_call, meta_of
+from spmd.ir.sizes import expression
 
 
 def _rows(value: Any) -> torch.SymInt | None:
     """The number of rows that have arrived, if that is the value's one size that is not fixed."""
     sizes = value.shape if isinstance(value, Tensor) else [value]
     varying = [size for size in sizes if isinstance(size, torch.SymInt)]
-    is_routed = len(varying) == 1 and varying[0].node.expr in expected_sizes(varying[0])
+    is_routed = len(varying) == 1 and expression(varying[0]) in expected_sizes(varying[0])
     return varying[0] if is_routed else None
 
 
@@ -43,7 +44,7 @@ def _symbol(node: fx.Node) -> Any:
     if not isinstance(value, Tensor) or (rows := _rows(value)) is None or draws_random(node):
         return None
     are_plain = all(isinstance(each, Tensor) or _rows(each) is not None for each in given)
-    return rows.node.expr if are_plain and symbols_of(given) <= {rows.node.expr} else None
+    return expression(rows) if are_plain and symbols_of(given) <= {expression(rows)} else None
 
 
 class _Call:
@@ -120,13 +121,10 @@ def _outline(gm: fx.GraphModule, run: list[fx.Node], units: dict[str, Compilatio
 
     # Views that others read may lie within the run, so they move behind the call.
     end, function = run[-1].next, _Call(units[key], *measured[0])
-    origin = {key: run[0].meta[key] for key in run[0].meta.keys() & {"origin"}}
+    origin = meta_of(run[0], "origin")
     _, items = insert_call(gm, "routed", function, tuple(sources), results, end, **origin)
-    views, waiting = list[fx.Node](), list(run)
-    while waiting:
-        found = [user for user in waiting.pop().users if _is_view(user) and user < end]
-        views, waiting = views + found, waiting + found
-    for view in sorted(views):
+    users = (user for node in run for user in node.users)
+    for view in sorted(descendants(users, lambda user: _is_view(user) and user < end)):
         end.prepend(view)
     for node, item in zip(results, items, strict=True):
         node.replace_all_uses_with(item)

@@ -11,6 +11,7 @@ into the model's layers, and `verify.py` what must hold after each pass.
 from spmd.ir.graphs import (
     copy_graph,
     inputs,
+    is_marker,
     is_write,
     placeholders,
     read_grad,

@@ -87,6 +87,11 @@ def head_values(node: fx.Node) -> Head:
     return Head._make(fx.map_arg(node.args, lambda each: each.meta["val"]))
 
 
+def update_head(node: fx.Node, **changes: Any) -> None:
+    """Changes a call's arguments, by name."""
+    node.args = tuple(Head._make(node.args)._replace(**changes))
+
+
 def is_weight_gradient(node: Any) -> bool:
     """Whether the node is that result of a head."""
     if getattr(node, "target", None) is not operator.getitem or node.args[0].target is not head:

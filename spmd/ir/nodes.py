@@ -13,11 +13,13 @@ from torch import Tensor, fx, nn
 
 from spmd import ir
 from spmd._torch.autograd import is_profiling, profiled
-from spmd._torch.ops import keep_in_graph
+from spmd._torch.ops import CAST, keep_in_graph
 from spmd._torch.tracing import is_symbolic
 from spmd.ir import collectives
 
 T = TypeVar("T")
+Test = Callable[[fx.Node], Any]
+aten = torch.ops.aten
 
 
 def static_value(node: Any) -> Tensor | None:
@@ -75,39 +77,86 @@ def last_node(graph: fx.Graph) -> fx.Node:
     return next(iter(reversed(graph.nodes)))
 
 
+def meta_of(node: fx.Node, *keys: str) -> dict[str, Any]:
+    """The node's entries for those keys that it has."""
+    return {key: node.meta[key] for key in keys if key in node.meta}
+
+
+def is_cast(node: fx.Node) -> bool:
+    """Whether the node is a `_to_copy` that leaves its tensor on the same device."""
+    if node.target is not CAST:
+        return False
+    old, new = node.all_input_nodes[0].meta.get("val"), node.meta.get("val")
+    return old is not None and new is not None and old.device == new.device
+
+
+def cast_dtypes(cast: fx.Node) -> tuple[torch.dtype, torch.dtype]:
+    """From and to."""
+    return cast.all_input_nodes[0].meta["val"].dtype, cast.meta["val"].dtype
+
+
+def is_widening_cast(node: fx.Node) -> bool:
+    """Whether the node is a cast to more bytes for each element."""
+    if not is_cast(node):
+        return False
+    old, new = cast_dtypes(node)
+    return old.itemsize < new.itemsize
+
+
+def is_full_of(node: fx.Node, number: int) -> bool:
+    return node.target is aten.full.default and node.args[1] == number
+
+
+def permutation(node: fx.Node) -> list[int] | None:
+    """The order in which a `t`, `transpose` or `permute` takes its operand's dimensions."""
+    if node.target not in (aten.t.default, aten.transpose.int, aten.permute.default):
+        return None
+    order = list(range(node.all_input_nodes[0].meta["val"].ndim))
+    if node.target is aten.permute.default:
+        return [order[dim] for dim in argument(node, 1, "dims")]
+    if order:
+        first, second = argument(node, 1, "dim0", 0), argument(node, 2, "dim1", -1)
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
 def calls_of(graph: fx.Graph, op: Any) -> list[fx.Node]:
     return graph.find_nodes(op="call_function", target=op)
 
 
-def walk_back(
-    *nodes: fx.Node, stop: Callable[[fx.Node], Any] = lambda node: False
+def _walk(
+    nodes: Iterable[fx.Node], admits: Test | None, step: Callable[[fx.Node], Iterable[fx.Node]]
 ) -> Iterator[fx.Node]:
-    """The nodes and all that they are computed from, without passing those that `stop` picks."""
     stack = list(dict.fromkeys(nodes))
     seen = set(stack)
     while stack:
         node = stack.pop()
-        if not stop(node):
+        if admits is None or admits(node):
             yield node
-            stack += [arg for arg in node.all_input_nodes if arg not in seen]
-            seen.update(node.all_input_nodes)
+            stack += (new := [each for each in step(node) if each not in seen])
+            seen.update(new)
 
 
-def ancestors(nodes: Iterable[fx.Node], admits: Callable[[fx.Node], Any]) -> list[fx.Node]:
+def walk_back(*nodes: fx.Node, stop: Test = lambda node: False) -> Iterator[fx.Node]:
+    """The nodes and all that they are computed from, without passing those that `stop` picks."""
+    return _walk(nodes, lambda node: not stop(node), lambda node: node.all_input_nodes)
+
+
+def ancestors(nodes: Iterable[fx.Node], admits: Test | None = None) -> list[fx.Node]:
     """These nodes and all that they need, in the graph's order, as far as each is admitted."""
-    return sorted(walk_back(*nodes, stop=lambda node: not admits(node)))
+    return sorted(_walk(nodes, admits, lambda node: node.all_input_nodes))
 
 
-def descendants(graph: fx.Graph, is_source: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """The sources, and all that is computed from them. The graph need not be in order."""
-    found: set[fx.Node] = set()
-    for start in graph.nodes:
-        todo = [start] if start not in found and is_source(start) else []
-        while todo:
-            if (node := todo.pop()) not in found:
-                found.add(node)
-                todo += node.users
-    return found
+def descendants(nodes: Iterable[fx.Node], admits: Test | None = None) -> set[fx.Node]:
+    """These nodes and all that is computed from them, as far as each is admitted."""
+    return set(_walk(nodes, admits, lambda node: node.users))
+
+
+def look_through(node: fx.Node, skips: Test) -> fx.Node:
+    """Follows first operands back to a node that is not skipped, as from a view to its base."""
+    while skips(node):
+        node = node.all_input_nodes[0]
+    return node
 
 
 def group_by(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:
@@ -139,8 +188,7 @@ def insert_op(
 ) -> fx.Node:
     """Add an op that has the value, origin and sharding of another node."""
     node = graph.call_function(op, args)
-    inherited = like.meta.keys() & {"val", "origin", "sharding"}
-    node.meta.update({key: like.meta[key] for key in inherited}, **meta)
+    node.meta.update(meta_of(like, "val", "origin", "sharding"), **meta)
     return node
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -63,3 +63,22 @@ def erase_unused(node: fx.Node) -> None:
 def replace(old: fx.Node, new: fx.Node) -> None:
     old.replace_all_uses_with(new)
     erase_unused(old)
+
+
+def replace_results(node: fx.Node, results: Sequence[Any]) -> None:
+    """Erases an op, whose users get a node or None in place of each of its results."""
+    if isinstance(node.meta["val"], torch.Tensor):
+        node.replace_all_uses_with(results[0])
+    for item in list(node.users):
+        for user in list(item.users):  # unlike `replace_all_uses_with`, this can put in a None
+            user.replace_input_with(item, results[item.args[1]])  # type: ignore[call-overload]
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
+
+
+def nodes_between(start: fx.Node, end: fx.Node) -> list[fx.Node]:
+    """Last to first, which is the order to erase them in."""
+    found = []
+    while (end := end.prev) is not start:
+        found.append(end)
+    return found

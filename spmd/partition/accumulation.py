@@ -32,9 +32,8 @@ def fully_sharded(graph: fx.Graph, axes: Sequence[Axis]) -> frozenset[str]:
     strategies = [axis.strategy for axis in axes if axis.size > 1]
     return frozenset(
         info.name
-        for node, info in ir.inputs(graph).items()
-        if info.role is ir.Role.PARAMETER
-        and any(each.policy(info.name).style == "fully_shard" for each in strategies)
+        for node, info in ir.inputs(graph, ir.Role.PARAMETER).items()
+        if any(each.policy(info.name).style == "fully_shard" for each in strategies)
         and math.prod(shape_of(node.meta["val"])) != 1
     )
 
@@ -43,7 +42,7 @@ def accumulates(graph: fx.Graph) -> bool:
     """Whether a gradient may be a sum over several calls or backward passes."""
     return (
         any(result.accumulating for result in graph.output_node().meta["results"])
-        or any(info.role is ir.Role.GRADIENT for info in ir.inputs(graph).values())
+        or bool(ir.inputs(graph, ir.Role.GRADIENT))
         or sum(phase == "backward" for phase, _ in phases(graph)) > 1
     )
 

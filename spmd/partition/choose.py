@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir.extents import Extent, Shape, shape_of
 from spmd.partition.call import Call, elements, is_stacked, origin
 from spmd.partition.decompositions import OF_CLASSES
@@ -132,7 +133,7 @@ def _is_table(node: fx.Node) -> bool:
     """Whether indices point into the value, or into a cast of it."""
     return any(
         _is_table(user)
-        if user.target is aten._to_copy.default
+        if user.target is CAST
         else user.target in (aten.embedding.default, aten.gather.default) and user.args[0] is node
         for user in node.users
     )

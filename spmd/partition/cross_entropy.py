@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir.nodes import calls_of
 from spmd.ir.rewriting import emitter, has_values, replace
 
@@ -51,7 +52,7 @@ def _fuse_gradients(graph: fx.Graph, admits: Callable[[Any], bool], checks_label
 def _gradient(node: fx.Node, loss: fx.Node, log_probs: Any, checks_labels: bool) -> fx.Node:
     emit, value = emitter(node), loss.meta["val"]
     scale, _, target, weight, reduction, ignore_index, total_weight = loss.args
-    target = emit(aten._to_copy.default, target, dtype=torch.int64)
+    target = emit(CAST, target, dtype=torch.int64)
     ignored = emit(aten.eq.Scalar, target, ignore_index)
     if reduction == _MEAN:
         scale = emit(aten.div.Tensor, scale, total_weight)
@@ -67,7 +68,7 @@ def _gradient(node: fx.Node, loss: fx.Node, log_probs: Any, checks_labels: bool)
     # 32-bit comparisons fill a vector register as the floats do.
     index = {"dtype": torch.int32 if value.shape[1] < 2**31 else torch.int64}
     classes = emit(aten.arange.default, value.shape[1], device=value.device, **index)
-    column = emit(aten.unsqueeze.default, emit(aten._to_copy.default, target, **index), 1)
+    column = emit(aten.unsqueeze.default, emit(CAST, target, **index), 1)
     one_hot = emit(aten.where.self, emit(aten.eq.Tensor, classes, column), scale, zero)
     spread = emit(aten.mul.Tensor, emit(aten.exp.default, log_probs), scale)
     return emit(aten.sub.Tensor, spread, one_hot)

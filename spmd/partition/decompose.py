@@ -9,17 +9,18 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd._torch.ops import TorchDispatchMode, schema
+from spmd._torch.ops import UNSAFE_VIEW, TorchDispatchMode, schema
 from spmd._torch.shapes import fake_mode
 from spmd.ir.attention import attention, attention_backward
 from spmd.ir.calls import body_of
 from spmd.ir.extents import extent, shape_of
+from spmd.ir.rewriting import nodes_between, replace_results
 from spmd.partition.call import Call, origin
 from spmd.partition.emit import Emitter
 
 aten = torch.ops.aten
 _OURS = attention, attention_backward
-_VIEWS = (aten.view.default, aten._unsafe_view.default)
+_VIEWS = (aten.view.default, UNSAFE_VIEW)
 
 
 class _Unsuitable(Exception):
@@ -118,30 +119,15 @@ def decompose(call: Call, emitter: Emitter, function: Callable[[Any], Any]) -> l
     except Exception:
         # Torch's decompositions promise nothing about the ops or the sizes that they can take.
         results = None
+    added = nodes_between(start, node)
     if results is not None:
-        _replace(node, results)
-        stop = node.next
-        graph.erase_node(node)
-    else:
-        stop = node
+        replace_results(node, results)
     made = []
-    each = stop.prev
-    while each is not start:
-        each, last = each.prev, each
+    for each in added:
         # A size may be unused now, but the emitter remembers it.
-        if last.users or isinstance(last.meta["val"], torch.SymInt):
-            last.meta["decomposed_from"] = (*ancestry, call.op)
-            made.append(last)
+        if each.users or isinstance(each.meta["val"], torch.SymInt):
+            each.meta["decomposed_from"] = (*ancestry, call.op)
+            made.append(each)
         else:
-            graph.erase_node(last)
+            graph.erase_node(each)
     return None if results is None else made[::-1]
-
-
-def _replace(node: fx.Node, results: list[Any]) -> None:
-    if isinstance(node.meta["val"], torch.Tensor):
-        node.replace_all_uses_with(results[0])
-        return
-    for item in list(node.users):
-        for user in list(item.users):  # unlike `replace_all_uses_with`, this can put in a None
-            user.replace_input_with(item, results[item.args[1]])  # type: ignore[index]
-        node.graph.erase_node(item)

@@ -67,8 +67,7 @@ def _ancestors(
 
 def _is_shared(node: fx.Node) -> bool:
     """Whether all ranks get one result from it, whatever each puts in."""
-    is_marker = node.target in (ir.read_grad, ir.sync_buffer)
-    return is_marker or getattr(node.target, "__name__", "").startswith(_SHARING)
+    return ir.is_marker(node) or getattr(node.target, "__name__", "").startswith(_SHARING)
 
 
 def _varies(plan: ShardingPlan, node: fx.Node) -> bool:

@@ -17,6 +17,7 @@ from spmd._torch.tracing import graph_module
 from spmd.errors import PartitionError
 from spmd.ir import eager
 from spmd.ir.collectives import group_of
+from spmd.ir.nodes import calls_of
 from spmd.partition.accumulation import accumulate_shards, fully_sharded
 from spmd.partition.axis import Axis
 from spmd.partition.call import user_line
@@ -66,7 +67,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     refine(plan)
     settle_routes(plan)
     local = localize(plan)
-    nodes = local.find_nodes(op="call_function", target=reshard, sort=True)
+    nodes = calls_of(local, reshard)
     reshards = [(node.meta["reshard"], user_line(node)) for node in nodes]
     lower(local, axes)
     for name, node in plan.fallbacks.items():
@@ -94,8 +95,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     partitioned = Partitioned(result, inputs, outputs, list(fallbacks), unreduced=unreduced)
     partitioned.scattered = scattered
     # The check keeps the whole plan alive, so only a step that can need it has one.
-    has_sizes = any(info.role is ir.Role.SIZE for info in ir.inputs(graph).values())
-    if has_sizes and any(axis.strategy.joins_batches for axis in axes):
+    if ir.inputs(graph, ir.Role.SIZE) and any(axis.strategy.joins_batches for axis in axes):
         captured = gm.meta.get("unfused", gm.graph)
         partitioned.ragged_problem = functools.partial(ragged_problem, captured, plan, reshards)
     return partitioned

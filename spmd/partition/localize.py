@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from spmd import ir
+from spmd._torch.ops import CAST
 from spmd.errors import PartitionError
 from spmd.ir.attention import attention, attention_backward
 from spmd.ir.extents import extent, shape_of, total
@@ -78,7 +79,7 @@ class _Localizer:
             return self._output(call)
         elif ir.is_write(node):
             local = self._write(call)
-        elif node.target in (ir.read_grad, ir.sync_buffer):
+        elif ir.is_marker(node):
             local = self._marker(call)
         else:
             local = self._op(call)
@@ -365,5 +366,5 @@ def _is_parameter(node: Any) -> bool:
 
 def _casts(value: fx.Node) -> list[fx.Node]:
     """The value, what it is a cast of, and so on."""
-    is_cast = value.target is aten._to_copy.default
+    is_cast = value.target is CAST
     return [value, *_casts(value.all_input_nodes[0])] if is_cast else [value]

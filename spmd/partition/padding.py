@@ -223,7 +223,7 @@ class _Analysis:
     def _combines(self, call: Call, read: list[int]) -> bool:
         """Whether some result depends on more than one position."""
         lengths = [(i, dim) for i in read for dim in self._lengths(call.input_shapes[i])]
-        if not lengths or call.op in (ir.read_grad, ir.sync_buffer) or ir.is_write(call.node):
+        if not lengths or ir.is_marker(call.node) or ir.is_write(call.node):
             return False
         if not any(each is not None for each in call.outputs):  # an assertion
             return False

@@ -17,6 +17,7 @@ from torch import fx
 from spmd import ir
 from spmd._torch.shapes import traced_size
 from spmd.ir.extents import shape_of
+from spmd.ir.nodes import cast_dtypes, is_cast
 from spmd.partition.axis import Axis, Strategy
 from spmd.partition.batch_rows import rows_in
 from spmd.partition.call import Call, is_stacked, origin
@@ -342,7 +343,7 @@ class _Propagator:
             weights = {i for i in seeds if call.operands[i] not in self._activations}
             return {i: shard for i, shard in seeds.items() if shard.kind is BATCH or i in weights}
         # State that is gathered for use is still updated, and cast to fewer bytes, as shards.
-        on_state = phase == "update" or on_gradients or _narrows(call)
+        on_state = phase == "update" or on_gradients or _narrows(call.node)
         return seeds or {i: s for i, s in found.items() if on_state or not s.is_gathered}
 
     def _expects_gather(self, call: Call, shard: Shard) -> bool:
@@ -379,8 +380,7 @@ class _Propagator:
         """After an op that needs the whole batch, each rank goes back to its rows of the result."""
         node, output = producer(value)
         call = self._plan.calls[node]
-        is_marker = node.target in (ir.read_grad, ir.sync_buffer) or ir.is_write(node)
-        if is_marker or origin(node).phase == "backward":
+        if ir.is_marker(node) or ir.is_write(node) or origin(node).phase == "backward":
             return
         placements = call.produced[output]
         for axis in sorted(self._io.data_axes):
@@ -445,9 +445,6 @@ def _is_size(node: fx.Node) -> bool:
     return not isinstance(node.meta.get("val"), (torch.Tensor, list, tuple))
 
 
-def _narrows(call: Call) -> bool:
+def _narrows(node: fx.Node) -> bool:
     """Whether the op is a cast to fewer bytes, which makes a gather cheaper if it comes first."""
-    source, result = call.inputs[0], call.outputs[0]
-    if call.op is not aten._to_copy.default or source is None or result is None:
-        return False
-    return result.dtype.itemsize < source.dtype.itemsize and result.device == source.device
+    return is_cast(node) and node.meta["val"].itemsize < cast_dtypes(node)[0].itemsize

@@ -26,7 +26,7 @@ from spmd.partition.rules import takes_shape_only
 def refine(plan: ShardingPlan) -> None:
     wanted: dict[fx.Node, set[Placements]] = defaultdict(set)
     for node, call in reversed(plan.calls.items()):
-        is_op = node.target not in (ir.read_grad, ir.sync_buffer) and not ir.is_write(node)
+        is_op = not ir.is_marker(node) and not ir.is_write(node)
         if is_op and wanted[node] and isinstance(node.meta.get("val"), torch.Tensor):
             for axis in plan.io.order:
                 wishes = {placements[axis] for placements in wanted[node]}

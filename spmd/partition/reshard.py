@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir import collectives
 from spmd.ir.extents import Extent, Shape, product, scaled, total
 from spmd.ir.head import merge_statistics
-from spmd.ir.nodes import wide_dtype
+from spmd.ir.nodes import calls_of, wide_dtype
 from spmd.partition.axis import Axis
 from spmd.partition.call import origin
 from spmd.partition.emit import Emitter
@@ -56,7 +57,7 @@ class Reshard:
 def lower(graph: fx.Graph, axes: Sequence[Axis]) -> None:
     """Replaces each `reshard` with collectives, slices and pads."""
     emitter = Emitter(graph)
-    for node in graph.find_nodes(op="call_function", target=reshard, sort=True):
+    for node in calls_of(graph, reshard):
         emitter.origin = origin(node)
         with graph.inserting_before(node):
             result = _Lowering(emitter, axes, node.args[0], node.meta["reshard"]).run()  # type: ignore[arg-type]
@@ -125,7 +126,7 @@ class _Lowering:
 
     def _cast(self, dtype: torch.dtype) -> None:
         if dtype != self._value.meta["val"].dtype:
-            self._apply(aten._to_copy.default, dtype=dtype)
+            self._apply(CAST, dtype=dtype)
 
     def _communicate(self, op: Any, *args: Any, shape: Shape | None = None) -> None:
         axis = [each.group for each in self._axes].index(args[-1])

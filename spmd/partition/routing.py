@@ -50,7 +50,7 @@ def place_experts(gm: fx.GraphModule, axes: Sequence[Axis]) -> Sequence[Axis]:
 
 def _runs_model(graph: fx.Graph) -> bool:
     """Whether the step does more than update, which needs no routing."""
-    parameters = (n for n, each in ir.inputs(graph).items() if each.role is ir.Role.PARAMETER)
+    parameters = ir.inputs(graph, ir.Role.PARAMETER)
     users = (user for node in parameters for user in node.users if "origin" in user.meta)
     return any(origin(user).phase == "forward" for user in users)
 

@@ -99,7 +99,7 @@ class _JoinedBatch:
 
     def __init__(self, graph: fx.Graph, axes: Sequence[Axis], copies: dict[fx.Node, int]) -> None:
         self._graph, self._copies = graph, copies
-        nodes = ancestors(copies, lambda node: True)
+        nodes = ancestors(copies)
         self._rows = _with_rows(graph, nodes, axes)
         self._degrees: dict[fx.Node, int | None] = {}
         for node in nodes:
@@ -134,7 +134,7 @@ class _JoinedBatch:
         totals: dict[fx.Node, fx.Node] = {}  # each with its collective
         for node in self._copies:
             totals |= dict.fromkeys(self._totals(node), node)
-        shared = descendants(self._graph, self._copies.__contains__)
+        shared = descendants(self._copies)
         for total, node in totals.items():
             _check_unscaled(total, node, shared)
         for total, node in totals.items():
@@ -193,14 +193,13 @@ def _spans_ranks(call: Call, numel: str, gather: fx.Node) -> bool:
 
 def _check_unscaled(total: fx.Node, node: fx.Node, shared: set[fx.Node]) -> None:
     """Under DDP a total is divided by `len(x) * world_size`, or divides the rank's own loss."""
-    todo, seen = list(total.users), set()
-    while todo:
-        if (user := todo.pop()) in seen or user.op == "output":
-            continue
-        seen.add(user)
-        call = Call(user)
+
+    def carries_total(each: fx.Node) -> bool:
+        is_test = getattr(each.meta.get("val"), "dtype", None) is torch.bool
+        return Call(each).name != "div" and not is_test
+
+    carriers = {total, *descendants(total.users, carries_total)}
+    for call in (Call(user) for each in carriers for user in each.users):
         if call.name in ("mul", "div") and not shared.issuperset(call.operands):
             why = "The total is then scaled, or scales a value, that is already the whole batch's."
             _refuse(node, why)
-        if call.name != "div" and getattr(user.meta["val"], "dtype", None) is not torch.bool:
-            todo += user.users

@@ -133,9 +133,9 @@ class Context:
     def parameters(self) -> dict[fx.Node, str]:
         """The placeholders that are parameters, with their names."""
         assert self.gm is not None
-        nodes = (n for n in ir.placeholders(self.gm.graph) if ir.role_of(n) is ir.Role.PARAMETER)
+        found = ir.inputs(self.gm.graph, ir.Role.PARAMETER)
         absent = self.loop.absent if self.loop else ()
-        return {node: name for node in nodes if (name := node.meta["input"].name) not in absent}
+        return {node: info.name for node, info in found.items() if info.name not in absent}
 
     @property
     def profiler(self) -> Profiler:

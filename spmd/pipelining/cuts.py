@@ -35,7 +35,7 @@ def _inside(path: str, module: str) -> bool:
 
 
 def _parameters(graph: fx.Graph) -> dict[fx.Node, str]:
-    return {n: i.name for n, i in ir.inputs(graph).items() if i.role is ir.Role.PARAMETER}
+    return {node: info.name for node, info in ir.inputs(graph, ir.Role.PARAMETER).items()}
 
 
 def _owners(graph: fx.Graph) -> set[str]:

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor, fx
 
 from spmd import ir
+from spmd._torch.ops import CAST
 from spmd.cost.work import flops
 from spmd.errors import PartitionError
 from spmd.ir import Role, collectives
 from spmd.ir.effects import drop_dead_nodes, is_collective
-from spmd.ir.nodes import ancestors as nodes_before
-from spmd.ir.nodes import descendants
+from spmd.ir.nodes import ancestors, calls_of, descendants
 from spmd.ir.rewriting import emitter
 from spmd.ir.routing import route
 from spmd.partition.axis import Axis, Strategy
@@ -101,21 +101,12 @@ def is_each(node: fx.Node) -> bool:
     return bool(node.meta.get("each"))
 
 
-def ancestors(graph: fx.Graph, is_sink: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """The sinks, and all that they are computed from."""
-    found: set[fx.Node] = set()
-    for node in reversed(graph.nodes):
-        if not found.isdisjoint(node.users) or is_sink(node):
-            found.add(node)
-    return found
-
-
 def _batches(graph: fx.Graph) -> dict[fx.Node, int]:
     """The batch tensors that the step reads, each with its number of rows, which this fixes."""
     return {
         node: int(node.meta["val"].shape[source.batch_dim])
-        for node, source in ir.inputs(graph).items()
-        if source.role is Role.BATCH and source.batch_dim is not None and node.users
+        for node, source in ir.inputs(graph, Role.BATCH).items()
+        if source.batch_dim is not None and node.users
     }
 
 
@@ -139,7 +130,7 @@ def fewest_rows(graph: fx.Graph) -> int | None:
 def count_labels_first(graph: fx.Graph) -> None:
     """Takes the divisor of a mean cross-entropy from the labels, and not from the loss's op."""
     for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
-        for node in graph.find_nodes(op="call_function", target=op):
+        for node in calls_of(graph, op):
             _, target, weight, reduction, ignored = node.args
             for item in [user for user in node.users if user.args[1] == 1 and reduction != NONE]:
                 emit, dtype = emitter(node), item.meta["val"].dtype
@@ -150,14 +141,14 @@ def count_labels_first(graph: fx.Graph) -> None:
                         aten.mul.Tensor, emit(aten.index.Tensor, weight, [classes]), counted
                     )
                 count = emit(aten.sum.default, counted)
-                item.replace_all_uses_with(emit(aten._to_copy.default, count, dtype=dtype))
+                item.replace_all_uses_with(emit(CAST, count, dtype=dtype))
     drop_dead_nodes(graph)
 
 
-def _is_learned(node: fx.Node) -> bool:
-    """Whether a value from here needs the model, and so cannot be had before the loop."""
-    is_state = ir.role_of(node) in (Role.PARAMETER, Role.GRADIENT, Role.OPTIMIZER)
-    return is_state or bool(node.meta.get("costly"))
+def _from_model(graph: fx.Graph) -> set[fx.Node]:
+    """The values that need the model, and so cannot be had before the loop."""
+    state = ir.inputs(graph, Role.PARAMETER, Role.GRADIENT, Role.OPTIMIZER)
+    return descendants([*state, *(node for node in graph.nodes if node.meta.get("costly"))])
 
 
 def _add_first_row(graph: fx.Graph) -> fx.Node:
@@ -177,18 +168,20 @@ def _combine(value: fx.Node, how: Combine, val: Any) -> fx.Node:
 def whole_batch(graph: fx.Graph, is_foreign: Callable[[fx.Node], bool]) -> fx.Graph:
     """One microbatch, which any step allows. What follows an update is left outside the loop."""
     graph = ir.copy_graph(graph)
-    learned = descendants(graph, _is_learned)
-    of_batch = descendants(graph, lambda node: ir.role_of(node) is Role.BATCH)
-    needed = ancestors(graph, lambda n: origin(n).phase == "backward" and not is_collective(n))
+    learned = _from_model(graph)
+    of_batch = descendants(ir.inputs(graph, Role.BATCH))
+    backward = (n for n in graph.nodes if origin(n).phase == "backward" and not is_collective(n))
+    needed = set(ancestors(backward))
 
     def is_after(node: fx.Node) -> bool:
         if node not in learned or node not in of_batch:
             return False
-        is_total = is_collective(node) and node not in needed and not node.meta["val"].ndim
+        is_scalar = getattr(node.meta.get("val"), "ndim", None) == 0
+        is_total = is_collective(node) and node not in needed and is_scalar
         is_gradient = node.meta.get("purpose") == "gradient" or is_total or is_foreign(node)
         return is_gradient or origin(node).phase == "update" or ir.is_write(node)
 
-    after = descendants(graph, lambda node: node.op == "output" or is_after(node))
+    after = descendants([graph.output_node(), *filter(is_after, graph.nodes)])
     each = (learned & of_batch) - after
     _add_first_row(graph)
     for node in [node for node in graph.nodes if node in each]:
@@ -262,41 +255,43 @@ class Microbatches:
 
     def _run_reductions_of_labels_first(self, combined: list[tuple[fx.Node, fx.Node]]) -> None:
         plan = self._plan
-        learned = descendants(plan.graph, _is_learned)
+        learned = _from_model(plan.graph)
         early = {value for value, _ in combined if value not in learned}
-        for node in ancestors(plan.graph, lambda node: node in early or "whole" in node.meta):
+        for node in ancestors(
+            [*early, *(node for node in plan.graph.nodes if "whole" in node.meta)]
+        ):
             if node in plan.calls:
                 self._run_once(plan.calls[node])
         plan.io.inputs = dict.fromkeys(plan.io.inputs, TensorSpec((REPLICATE,)))
 
     def _run_metrics_last(self) -> None:
         """What follows from a value of the whole batch can wait, unless a gradient needs it."""
-        calls, graph = self._plan.calls, self._plan.graph
+        calls = self._plan.calls
         users = {user for _, user in self._combined()}
 
         def is_backward_of_rows(node: fx.Node) -> bool:
-            is_split = node in calls and any(p is not REPLICATE for (p,) in calls[node].wanted)
+            is_split = any(p is not REPLICATE for (p,) in calls[node].wanted)
             return is_split and origin(node).phase == "backward"
 
-        for node in descendants(graph, users.__contains__) - ancestors(graph, is_backward_of_rows):
+        for node in descendants(users).difference(ancestors(filter(is_backward_of_rows, calls))):
             if node in calls:
                 self._run_once(calls[node])
 
     def _check(self, combined: list[tuple[fx.Node, fx.Node]]) -> None:
         """`combined` is as it was before the reductions of labels were moved ahead."""
         graph = self._plan.graph
-        before_a_row = ancestors(graph, is_each)
+        before_a_row = set(ancestors(filter(is_each, graph.nodes)))
         if node := misrouted(self._plan):
             raise self._mixing(node, node)
         for value, user in self._combined():
             if user in before_a_row:
                 raise self._mixing(value, user)
         # After an op such as `chunk` the rows are not found again, and nothing would be pipelined.
-        of_batch = descendants(graph, lambda node: ir.role_of(node) is Role.BATCH)
+        of_batch = descendants(ir.inputs(graph, Role.BATCH))
         work = {node: flops(node) for node in of_batch if node in self._plan.calls}
         whole = {node for node, each in work.items() if each and not is_each(node)}
         if 2 * sum(work[node] for node in whole) > sum(work.values()):
-            before = ancestors(graph, whole.__contains__)
+            before = set(ancestors(whole))
             causes = (pair for pair in combined if pair[1] in before)
             raise self._mixing(*next(causes, (min(whole),) * 2))
 
@@ -307,7 +302,7 @@ class Microbatches:
         op = original_op(node)
         where = f" in {origin(node).module}" if origin(node).module else ""
         what = f"mixes the rows of its batch, with {op}{where}"
-        routes = node.graph.find_nodes(op="call_function", target=route)
+        routes = calls_of(node.graph, route)
         if is_sum and _nearest_products([node]) & _nearest_products(routes):
             what = (
                 "has a balancing loss, which sums a router's choices over the whole batch with "
@@ -331,7 +326,7 @@ class Microbatches:
             node.meta["runtime"] = fn
             return node
 
-        for node in graph.find_nodes(op="call_function", target=reshard, sort=True):
+        for node in calls_of(graph, reshard):
             spec, val, emit.origin = node.meta["reshard"], node.meta["val"], origin(node)
             value: Any = node.args[0]
             (source,), (target,) = spec.source, spec.target
@@ -357,7 +352,7 @@ class Microbatches:
 
 def _nearest_products(nodes: Sequence[fx.Node]) -> set[fx.Node]:
     """The products that the nodes follow from, with no other product in between."""
-    between = nodes_before(nodes, lambda node: not flops(node))
+    between = ancestors(nodes, lambda node: not flops(node))
     return {arg for node in between for arg in node.all_input_nodes if flops(arg)}
 
 

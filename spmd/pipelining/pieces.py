@@ -13,11 +13,12 @@ from spmd._torch.shapes import fake_tensor
 from spmd._torch.tracing import graph_module
 from spmd.comm.drain_collectives import Drain
 from spmd.errors import SpmdError
+from spmd.ir.graphs import extract
 from spmd.ir.nodes import phase
 from spmd.ir.strides import is_known, propagate_strides
 from spmd.pipelining.microbatches import Combine
 from spmd.pipelining.places import Kind, Place
-from spmd.pipelining.split import extract, grouped
+from spmd.pipelining.split import grouped
 from spmd.pipelining.totals import Totals, add_to_totals
 
 Key = int | str  # names a value, alike in the graphs of microbatches of different sizes

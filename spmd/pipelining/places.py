@@ -16,10 +16,11 @@ from torch import fx
 from spmd import ir
 from spmd.ir import Role, collectives
 from spmd.ir.effects import is_collective
+from spmd.ir.nodes import ancestors
 from spmd.partition.call import elements, origin
 from spmd.pipelining import rewrites
 from spmd.pipelining.cuts import Cuts, first_uses
-from spmd.pipelining.microbatches import ancestors, combine, is_each, is_random
+from spmd.pipelining.microbatches import combine, is_each, is_random
 from spmd.pipelining.split import copy_to_users, is_free, is_tensor, leader
 
 
@@ -215,7 +216,7 @@ class Placement:
         return ranks
 
     def _place_once(self) -> None:
-        early = self._early = ancestors(self.graph, is_each)
+        early = self._early = set(ancestors(filter(is_each, self.graph.nodes)))
         for node in self.graph.nodes:
             if leader(node) in early:
                 early.add(node)

@@ -18,7 +18,7 @@ from spmd._torch.tracing import graph_module
 from spmd.backends import transport_for
 from spmd.ir import Role
 from spmd.ir.extents import extent
-from spmd.ir.nodes import insert_call
+from spmd.ir.nodes import calls_of, insert_call
 from spmd.partition import Partitioned
 from spmd.pipelining.loop import Loop, Shares
 from spmd.pipelining.messages import Link, Sizes, Spec, Transfer
@@ -62,7 +62,7 @@ def _keys(graph: fx.Graph) -> dict[fx.Node, Key]:
 
 
 def _symbols(graph: fx.Graph) -> dict[fx.Node, Any]:
-    sizes = {n: extent(n.meta["val"]) for n, i in ir.inputs(graph).items() if i.role is Role.SIZE}
+    sizes = {node: extent(node.meta["val"]) for node in ir.inputs(graph, Role.SIZE)}
     return {node: size for node, size in sizes.items() if getattr(size, "is_Symbol", False)}
 
 
@@ -231,7 +231,7 @@ def stage(
         key for (source, _), parcel in own.parcels.items() if source.rank == rank for key in parcel
     }
     inputs, results = writer.loop_interface(read)
-    combined = placed.graph.find_nodes(op="call_function", target=combine, sort=True)
+    combined = calls_of(placed.graph, combine)
     homes = {node.meta["input"].name: at for node, at in placed.homes.items()}
     loop = Loop(
         link,

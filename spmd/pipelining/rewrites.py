@@ -11,7 +11,7 @@ from torch import fx
 from spmd._torch.ops import CAST
 from spmd.ir import collectives
 from spmd.ir.extents import shape_of
-from spmd.ir.nodes import argument, calls_of, insert_op, only_user
+from spmd.ir.nodes import argument, calls_of, group_by, insert_op, is_widening_cast, only_user
 from spmd.pipelining.microbatches import combine
 
 aten = torch.ops.aten
@@ -34,8 +34,7 @@ def _takes_terms(node: fx.Node, turns: Mapping[fx.Node, int]) -> bool:
         return False
     terms = [each.meta["val"] for each in sums]
     if node.target is CAST:
-        is_wider = val.is_floating_point() and val.itemsize > terms[0].itemsize
-        return is_wider and terms[0].is_floating_point() and val.device == terms[0].device
+        return is_widening_cast(node) and val.is_floating_point() and terms[0].is_floating_point()
     if node.target is aten.add.Tensor:
         alike = len({(shape_of(each), each.dtype) for each in terms}) == 1
         return len(sums) == 2 and alike and turns[sums[0]] == turns[sums[1]]
@@ -79,7 +78,7 @@ def merge_sums(graph: fx.Graph, turns: dict[fx.Node, int], scattered: Collection
 
 def split_convolutions(graph: fx.Graph) -> None:
     """Computes a convolution's input gradient apart from those of its weight and bias."""
-    for node in graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+    for node in calls_of(graph, aten.convolution_backward.default):
         mask: Any = node.args[-1]
         if mask[0] and any(mask[1:]):
             with graph.inserting_after(node):
@@ -106,11 +105,9 @@ def _route(stack: fx.Node) -> list[fx.Node] | None:
 
 def split_norms(graph: fx.Graph, ranks: Mapping[fx.Node, int]) -> None:
     """Takes a norm of norms, as in clipping, on each rank first."""
-    for stack in graph.find_nodes(op="call_function", target=aten.stack.default):
-        groups: dict[int | None, list[fx.Node]] = {}
+    for stack in calls_of(graph, aten.stack.default):
         parts: Any = stack.args[0]
-        for part in parts:
-            groups.setdefault(ranks.get(part), []).append(part)
+        groups = group_by(parts, ranks.get)
         if len(groups) < 2 or stack.meta["val"].ndim != 1 or not (route := _route(stack)):
             continue
         total, norms = route[-1], []

@@ -1,9 +1,8 @@
-"""The splitter: makes one graph of each group of a graph's nodes."""
+"""Prepares a graph for being cut: which nodes stay together, and which each part makes again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import torch
@@ -11,6 +10,7 @@ from torch import fx
 
 from spmd._torch.ops import is_view
 from spmd.ir import collectives
+from spmd.ir.nodes import group_by
 from spmd.partition.plan import is_item
 
 P = TypeVar("P", bound=Hashable)
@@ -63,36 +63,6 @@ def copy_to_users(
             graph.erase_node(node)
 
 
-@dataclass
-class Part:
-    """Some nodes of a graph, as a graph of their own."""
-
-    graph: fx.Graph = field(default_factory=fx.Graph)
-    inputs: list[fx.Node] = field(default_factory=list)  # nodes of the whole graph
-    outputs: list[fx.Node] = field(default_factory=list)
-
-
-def extract(nodes: Iterable[fx.Node], inputs: Iterable[fx.Node], outputs: list[fx.Node]) -> Part:
-    """`inputs` come first, in order, and then whatever else the nodes read."""
-    members, part = dict.fromkeys(nodes), Part(outputs=outputs)
-    read = [arg for node in members for arg in node.all_input_nodes]
-    part.inputs = [
-        node for node in dict.fromkeys([*inputs, *read, *outputs]) if node not in members
-    ]
-    copies = {}
-    for node in part.inputs:
-        copy = copies[node] = part.graph.placeholder(node.name)
-        copy.target = copy.name
-        copy.meta = {key: node.meta[key] for key in ("val", "input") if key in node.meta}
-    for node in members:
-        copies[node] = part.graph.node_copy(node, copies.__getitem__)
-    part.graph.output([copies[node] for node in outputs])
-    return part
-
-
 def grouped(graph: fx.Graph, places: dict[fx.Node, P]) -> dict[P, list[fx.Node]]:
-    groups: dict[P, list[fx.Node]] = {}
-    for node in graph.nodes:
-        if node in places and node.op != "placeholder":
-            groups.setdefault(places[node], []).append(node)
-    return groups
+    ops = (node for node in graph.nodes if node in places and node.op != "placeholder")
+    return group_by(ops, places.__getitem__)

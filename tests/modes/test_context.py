@@ -36,9 +36,7 @@ class Graphs(list):
     def of_whole_length(self, length=LENGTH):
         """The floating values with all of the sequence, but for attention's own."""
         graph = self[-1]
-        learned = spmd.ir.nodes.descendants(
-            graph, lambda node: spmd.ir.role_of(node) is spmd.ir.Role.PARAMETER
-        )
+        learned = spmd.ir.nodes.descendants(spmd.ir.inputs(graph, spmd.ir.Role.PARAMETER))
         return [
             (node.name, tuple(value.shape))
             for node in graph.nodes

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from spmd.ir.nodes import static_value
+from spmd.ir.nodes import calls_of, static_value
 from spmd.ir.rewriting import Emit, emitter, has_values, replace
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ def multiply_in_bands(gm: fx.GraphModule, context: Any) -> None:
     if not torch.backends.mkl.is_available():
         return
     for op in (aten.mm.default, aten.addmm.default):
-        for node in gm.graph.find_nodes(op="call_function", target=op):
+        for node in calls_of(gm.graph, op):
             if _gains(node):
                 replace(node, _in_bands(emitter(node), *node.args[::-1]))
 

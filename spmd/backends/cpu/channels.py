@@ -10,7 +10,7 @@ from torch import fx
 
 from spmd._torch.ops import CAST, OpOverload
 from spmd.ir.effects import Effects
-from spmd.ir.nodes import phase, static_value
+from spmd.ir.nodes import calls_of, phase, static_value
 from spmd.ir.rewriting import dense, emitter, evaluate, has_values
 
 aten = torch.ops.aten
@@ -38,7 +38,7 @@ def convolve_channels_last(gm: fx.GraphModule, context: Any) -> None:
     """
     graph = gm.graph
     kinds = aten.convolution.default, aten.convolution_backward.default
-    found = (node for op in kinds for node in graph.find_nodes(op="call_function", target=op))
+    found = (node for op in kinds for node in calls_of(graph, op))
     if not (chosen := set(filter(_gains, found))):
         return
     is_compiled = context.setting.fused and not context.setting.once

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spmd.backends.cpu import native
+from spmd.ir.nodes import calls_of
 from spmd.ir.rewriting import Emit, dense, emitter, erase_unused, has_values, replace
 
 aten = torch.ops.aten
@@ -46,11 +47,11 @@ def convolve_by_matmul(gm: fx.GraphModule, context: Any) -> None:
     It takes those with no more output positions, over the batch, than output channels. Their weight
     is large beside the activations, and oneDNN spends longer reordering it than a product takes.
     """
-    for node in gm.graph.find_nodes(op="call_function", target=aten.convolution.default):
+    for node in calls_of(gm.graph, aten.convolution.default):
         shape = _shape(node, node.args[0], node.args[1], node, node.args[3:])
         if shape:
             replace(node, _forward(emitter(node), shape, *node.args[:3]))
-    for node in gm.graph.find_nodes(op="call_function", target=aten.convolution_backward.default):
+    for node in calls_of(gm.graph, aten.convolution_backward.default):
         shape = _shape(node, node.args[1], node.args[2], node.args[0], node.args[4:10])
         if shape and all(user.target is operator.getitem for user in node.users):
             _rewrite_backward(node, shape)

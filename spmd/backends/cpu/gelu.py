@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd.ir.nodes import calls_of
 from spmd.ir.rewriting import Emit, emitter, has_values, replace
 
 aten = torch.ops.aten
@@ -24,7 +25,7 @@ def gelu_by_sigmoid(gm: fx.GraphModule, context: Any) -> None:
         return
 
     def find(op: Any) -> list[fx.Node]:
-        return list(filter(_is_wide, gm.graph.find_nodes(op="call_function", target=op)))
+        return list(filter(_is_wide, calls_of(gm.graph, op)))
 
     for node in find(aten.tanh.default):
         if any(map(_adds_one, node.users)) and all(

@@ -19,7 +19,7 @@ from spmd import ir
 from spmd.errors import PartitionError
 from spmd.ir.attention import attention, attention_backward, attention_nodes
 from spmd.ir.extents import Extent, shape_of
-from spmd.ir.nodes import ancestors, calls_of
+from spmd.ir.nodes import ancestors, calls_of, look_through
 from spmd.partition.axis import Axis, context_axis, tensor_axis
 from spmd.partition.call import Call
 from spmd.partition.context.attention import builds_dense_mask, is_flex, repeat_shared_heads
@@ -32,6 +32,7 @@ from spmd.partition.plan import ShardedCall, producer
 from spmd.partition.tensor.weights import Weights, is_forward
 
 aten = torch.ops.aten
+_ALIASES = aten.alias.default, aten.detach.default
 
 
 @dataclass
@@ -94,11 +95,8 @@ def _unalias_saved(graph: fx.Graph) -> None:
     """Both passes of an attention then read the same values, which the ranks exchange once."""
     for node in calls_of(graph, attention_backward):
         for i, value in enumerate(node.args[1:6], 1):
-            while isinstance(value, fx.Node) and value.target in (
-                aten.alias.default,
-                aten.detach.default,
-            ):
-                node.update_arg(i, value := value.args[0])
+            if isinstance(value, fx.Node):
+                node.update_arg(i, look_through(value, lambda each: each.target in _ALIASES))
 
 
 def _attended(graph: fx.Graph, weights: Weights) -> Iterator[tuple[fx.Node, int]]:

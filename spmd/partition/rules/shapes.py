@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from spmd.ir.extents import Shape, extent
+from spmd.ir.nodes import permutation
 from spmd.partition.call import Call
 from spmd.partition.rule import INTERLEAVED, Builder, Factors, Rule, Span, rule
 from spmd.partition.rules.elementwise import pointwise
@@ -95,14 +96,7 @@ def _unselect(call: Call) -> Rule:
 
 
 def _permute(call: Call) -> Rule:
-    ndim = len(call.input_shapes[0])
-    order = list(range(ndim))
-    if call.name == "permute":
-        order = [dim % ndim for dim in call["dims"]]
-    elif ndim > 1:
-        first, second = call.get("dim0", 0), call.get("dim1", 1)
-        order[first], order[second] = order[second], order[first]
-    return Rule([range(ndim)], [order], **_MOVES)
+    return Rule([range(len(call.input_shapes[0]))], [permutation(call.node)], **_MOVES)
 
 
 def _resized(**options: Any) -> Builder:

@@ -11,6 +11,7 @@ import sympy
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir.attention import (
     Spec,
     attention_backward,
@@ -20,7 +21,7 @@ from spmd.ir.attention import (
     spec_of,
 )
 from spmd.ir.extents import Shape, shape_of
-from spmd.ir.nodes import only_user, packet
+from spmd.ir.nodes import is_cast, only_user, packet
 from spmd.ir.rewriting import Emit, emitter, erase_unused, evaluate, replace
 from spmd.passes.context import Context
 from spmd.passes.fuse.attention_masks import HIDING, Prover, band_of, outcomes, where_zero
@@ -186,21 +187,15 @@ def group_heads(gm: fx.GraphModule, context: Context) -> None:
             erase_unused(copy)
 
 
-def _is_cast(node: fx.Node) -> bool:
-    if node.target is not aten._to_copy.default:
-        return False
-    return bool(node.meta["val"].device == node.all_input_nodes[0].meta["val"].device)
-
-
 def _cast(emit: Emit, node: fx.Node, like: fx.Node) -> fx.Node:
     dtype = _dtype(like)
-    return node if _dtype(node) is dtype else emit(aten._to_copy.default, node, dtype=dtype)
+    return node if _dtype(node) is dtype else emit(CAST, node, dtype=dtype)
 
 
 def _before_copying(node: Any) -> fx.Node | None:
     """`x`, if the node is `x.unsqueeze(2).expand(...).flatten(1, 2)` or a cast of that."""
     batch, heads, *rest = _shape(node)
-    node = node.args[0] if _is_cast(node) else node
+    node = node.args[0] if is_cast(node) else node
     if node.target is not aten.reshape.default:
         return None
     node = node.args[0]
@@ -222,7 +217,7 @@ def _sum_of_copies(item: fx.Node, heads: Any) -> fx.Node | None:
     """The node that sums a gradient over each head's copies, if nothing else reads it."""
     batch, whole, *rest = _shape(item)
     node = only_user(item)
-    node = only_user(node) if node and _is_cast(node) else node
+    node = only_user(node) if node and is_cast(node) else node
     if not node or node.target is not aten.reshape.default:
         return None
     total = only_user(node) if _shape(node) == (batch, heads, whole // heads, *rest) else None

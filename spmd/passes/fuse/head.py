@@ -19,7 +19,7 @@ from spmd.errors import PartitionError
 from spmd.ir.effects import Effects, drop_dead_nodes
 from spmd.ir.extents import extent
 from spmd.ir.head import PICKED, Head, head
-from spmd.ir.nodes import ancestors, calls_of, group_by, only_user, packet
+from spmd.ir.nodes import ancestors, calls_of, descendants, group_by, is_cast, only_user
 from spmd.partition.call import Call
 from spmd.partition.tensor.user_plan import planned_dims
 from spmd.partition.tensor.weights import Weights
@@ -45,21 +45,14 @@ def fuse_heads(gm: fx.GraphModule, context: Context) -> None:
         classes = node.meta["val"].shape[-1]
         is_large = isinstance(classes, int) and options.min_classes <= classes <= _MOST_CLASSES
         if is_large and not node.kwargs and _meets_softmax(node) and _has_weight(node, context):
-            if ir.Role.SIZE in map(ir.role_of, ir.placeholders(graph)):
+            if ir.inputs(graph, ir.Role.SIZE):
                 gm.meta.setdefault("unfused", ir.copy_graph(graph))
             _fuse(node, options.rows or 0)
 
 
 def _meets_softmax(product: fx.Node) -> bool:
-    seen, waiting = set(), list(product.users)
-    while waiting:
-        name = getattr(packet(node := waiting.pop()), "__name__", "")
-        if name in _SOFTMAXES:
-            return True
-        if name in _ON_THE_WAY and node not in seen:
-            seen.add(node)
-            waiting += node.users
-    return False
+    logits = {product, *descendants(product.users, lambda node: Call(node).name in _ON_THE_WAY)}
+    return any(Call(user).name in _SOFTMAXES for node in logits for user in node.users)
 
 
 def _has_weight(product: fx.Node, context: Context) -> bool:
@@ -203,7 +196,7 @@ def _widened(gradient: fx.Node, dtype: torch.dtype) -> list[fx.Node]:
     chain = [only_user(gradient)]
     while chain[-1] is not None and chain[-1].target is aten.t.default:
         chain.append(only_user(chain[-1]))
-    if (cast := chain[-1]) is None or cast.target is not aten._to_copy.default:
-        return []
-    kind = cast.meta["val"].dtype, cast.meta["val"].device
-    return chain if kind == (dtype, gradient.meta["val"].device) else []  # type: ignore[return-value]
+    is_widened = (
+        (cast := chain[-1]) is not None and is_cast(cast) and cast.meta["val"].dtype == dtype
+    )
+    return chain if is_widened else []  # type: ignore[return-value]

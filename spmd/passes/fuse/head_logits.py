@@ -13,7 +13,7 @@ from torch import fx
 
 from spmd.ir import Role, head, role_of
 from spmd.ir.extents import extent, product, shape_of
-from spmd.ir.nodes import ancestors
+from spmd.ir.nodes import ancestors, is_full_of, look_through, permutation
 from spmd.partition.call import Call, origin
 from spmd.partition.rules.layers import MEAN, NONE
 from spmd.partition.rules.shapes import dims_of
@@ -27,22 +27,13 @@ COPIES = ("_to_copy", "clone", "alias", "detach")
 PERMUTES = ("t", "transpose", "permute")
 
 
-def _order(call: Call) -> list[int]:
-    order = list(range(call["self"].ndim))
-    if call.name == "permute":
-        return [dim % len(order) for dim in call["dims"]]
-    first, second = call.get("dim0", 0), call.get("dim1", -1)
-    order[first], order[second] = order[second], order[first]
-    return order
-
-
 def matrix_of(node: fx.Node) -> tuple[fx.Node, bool]:
     """The matrix that the node is a view of, or repeats for a batch, and if it is transposed."""
     call, value = Call(node), node.meta["val"]
     if call.name in (*PERMUTES, *RESHAPES, "expand") and call["self"].ndim > 1 < value.ndim:
         source, is_transposed = matrix_of(call.operands[0])
         if call.name in PERMUTES:
-            if _order(call) == [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]:
+            if permutation(node) == [*range(value.ndim - 2), value.ndim - 1, value.ndim - 2]:
                 return source, not is_transposed
         elif call.input_shapes[0][-2:] == shape_of(value)[-2:]:
             return source, is_transposed
@@ -282,7 +273,7 @@ class Logits:
     def _scatter_add(self, call: Call) -> Terms:
         base, index, values = call.operands
         dim = call["dim"] % call["self"].ndim
-        require(base.target is aten.full.default and base.args[1] == 0)
+        require(is_full_of(base, 0))
         require(call.input_shapes[1] == call.input_shapes[2])
         require(call.input_shapes[0][dim] == self._algebra.classes)
         one_hot = self._labels(index, base, dim), self._per_row(values, call["src"].shape)
@@ -372,7 +363,7 @@ class Logits:
         return replace(moved, path=terms.path[:-1] if is_back else (*terms.path, move))
 
     def _permute(self, call: Call) -> Terms:
-        terms, order = self._of(call.operands[0]), _order(call)
+        terms, order = self._of(call.operands[0]), permutation(call.node) or []
         others = [dim - (dim > terms.dim) for dim in order if dim != terms.dim]
         moved = self._moved(terms, Permutation.of(_rows(call.operands[0], terms), others))
         return replace(moved, dim=order.index(terms.dim))
@@ -483,7 +474,6 @@ def _is_shared(node: Any, ndim: int) -> bool:
     """Whether all rows share this number or vector in any batch. One row's shapes do not tell."""
     if origin(node).phase == "backward":
         return False
-    while Call(node).name in (*RESHAPES, *COPIES):
-        node = node.args[0]
-    sources = () if node.meta["val"].ndim <= ndim else ancestors([node], bool)
+    node = look_through(node, lambda each: Call(each).name in (*RESHAPES, *COPIES))
+    sources = () if node.meta["val"].ndim <= ndim else ancestors([node])
     return Role.BATCH not in map(role_of, sources)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir.extents import Extent, Shape, extent
 from spmd.ir.nodes import wide_dtype
 from spmd.ir.rewriting import evaluate
@@ -69,7 +70,7 @@ class RowBuilder:
 
     def cast(self, node: fx.Node, dtype: torch.dtype) -> fx.Node:
         is_so = node.meta["val"].dtype == dtype
-        return node if is_so else self(aten._to_copy.default, node, dtype=dtype)
+        return node if is_so else self(CAST, node, dtype=dtype)
 
     def reshape(self, node: fx.Node, shape: Any) -> fx.Node:
         is_so = _extents(node.meta["val"].shape) == _extents(shape)

@@ -17,7 +17,7 @@ from spmd._torch.ops import CAST, OpOverload
 from spmd.ir import routing
 from spmd.ir.effects import drop_dead_nodes
 from spmd.ir.extents import product, shape_of
-from spmd.ir.nodes import erase, group_by
+from spmd.ir.nodes import erase, group_by, is_full_of, look_through
 from spmd.ir.rewriting import emitter
 from spmd.partition.call import Call, user_line
 from spmd.partition.sorted_rows import NotRowWise, SortedRows
@@ -88,9 +88,7 @@ def _is_copy(node: fx.Node) -> bool:
 
 
 def _copied(node: Any) -> Any:
-    while _is_copy(node):
-        node = node.args[0]
-    return node
+    return look_through(node, _is_copy)
 
 
 def _is_sort(node: fx.Node) -> bool:
@@ -98,10 +96,6 @@ def _is_sort(node: fx.Node) -> bool:
         return False
     call = Call(node)
     return call["self"].ndim == 1 and not (call["self"].is_floating_point() or call["descending"])
-
-
-def _is_full(node: Any, value: int) -> bool:
-    return node.target is aten.full.default and node.args[1] == value
 
 
 def _counted(node: fx.Node) -> fx.Node | None:
@@ -117,7 +111,7 @@ def _counted(node: fx.Node) -> fx.Node | None:
         ids = _copied(counts.operands[0])
     elif counts.name in ("scatter_add", "index_add") and counts.get("alpha", 1) == 1:
         zeros, ids, ones = map(_copied, counts.operands)
-        if not (_is_full(zeros, 0) and _is_full(ones, 1)) or counts["self"].ndim != 1:
+        if not (is_full_of(zeros, 0) and is_full_of(ones, 1)) or counts["self"].ndim != 1:
             return None
     else:
         return None
@@ -239,7 +233,7 @@ class _Match:
             self._add(node, table, emit(routing.expert_sum, rows, self._experts, list(shape)))
 
     def _add(self, node: fx.Node, base: fx.Node, term: fx.Node) -> None:
-        if not _is_full(base, 0):
+        if not is_full_of(base, 0):
             term.meta["val"] = node.meta["val"]
             term = self._emitter(node)(aten.add.Tensor, base, term)
         self._replace(node, term)
@@ -323,5 +317,5 @@ def _untransposed(node: Any) -> fx.Node | None:
 def _only_counts(node: fx.Node) -> bool:
     call = Call(node)
     if call.name in ("scatter_add", "index_add"):
-        return _is_full(_copied(call.operands[2]), 1)
+        return is_full_of(_copied(call.operands[2]), 1)
     return call.name == "histc" or (_is_copy(node) and all(map(_only_counts, node.users)))

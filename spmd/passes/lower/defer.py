@@ -18,6 +18,7 @@ from spmd.cost.memory import output_bytes, predict_memory
 from spmd.ir.blocks import spans
 from spmd.ir.collectives import bucketed, buffers, collective_of, finish, start
 from spmd.ir.effects import Effects
+from spmd.ir.graphs import extract
 from spmd.ir.nodes import erase, insert_call
 from spmd.passes.context import Context
 
@@ -153,19 +154,6 @@ def split_tail(gm: fx.GraphModule) -> Tail | None:
         return None
     tail: Tail = next(node.meta["tail"] for node in graph.nodes if "tail" in node.meta)
     effects = Effects(graph)
-    members = set(nodes)
-    inputs = list(dict.fromkeys(a for n in nodes for a in n.all_input_nodes if a not in members))
-    written = {root for node in nodes if ir.is_write(node) for root in effects.roots(node)}
-    inner, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for index, node in enumerate(inputs):
-        copies[node] = inner.placeholder(f"input_{index}")
-        value = copies[node].meta["val"] = node.meta.get("val")
-        # By the next call, a rate has its next value, and the caller may have changed a result.
-        is_rate = isinstance(value, Tensor) and not value.dim() and node not in written
-        if is_rate or (isinstance(value, Tensor) and effects.is_returned(node)):
-            tail.copied.add(index)
-    for node in nodes:
-        copies[node] = inner.node_copy(node, copies.__getitem__)
     found: dict[Any, dict[Any, fx.Node]] = bucketed(graph)
     early = [each[finish] for each in found.values() if each[finish] < each[start]]
     tail.waits = [node.meta["runtime"] for node in early]
@@ -173,8 +161,16 @@ def split_tail(gm: fx.GraphModule) -> Tail | None:
         if "slot" in node.meta and "lives_in" not in node.meta:
             meta = found[collective_of(node.all_input_nodes[0])][start].meta
             meta["holds"] = meta.get("holds", 0) + output_bytes(node)
-            copies[node].meta["elsewhere"] = True
-    inner.output([])
+            node.meta["elsewhere"] = True
+
+    inner, inputs, _ = extract(nodes, [], [])
+    written = {root for node in nodes if ir.is_write(node) for root in effects.roots(node)}
+    for index, node in enumerate(inputs):
+        value = node.meta.get("val")
+        # By the next call, a rate has its next value, and the caller may have changed a result.
+        is_rate = isinstance(value, Tensor) and not value.dim() and node not in written
+        if is_rate or (isinstance(value, Tensor) and effects.is_returned(node)):
+            tail.copied.add(index)
     module = graph_module(inner, gm)
     tail.run = module.forward
     memory = predict_memory(module)

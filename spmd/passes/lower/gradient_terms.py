@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from spmd._torch.ops import CAST, UNSAFE_VIEW
+from spmd._torch.ops import UNSAFE_VIEW
 from spmd.backends import Target, target_for
 from spmd.ir.effects import Effects
 from spmd.ir.head import head
-from spmd.ir.nodes import argument, nbytes, static_value
+from spmd.ir.nodes import is_widening_cast, nbytes, permutation, static_value
 
 aten = torch.ops.aten
 
@@ -62,19 +62,6 @@ class Term:
         return WRITERS.get(self.op, write_value)
 
 
-def _permutation(node: fx.Node, rank: int) -> list[int] | None:
-    order = list(range(rank))
-    if node.target is aten.t.default:
-        return order[::-1]
-    if node.target is aten.permute.default:
-        return [dim % rank for dim in argument(node, 1, "dims")]
-    if node.target is aten.transpose.int and rank:
-        first, second = argument(node, 1, "dim0"), argument(node, 2, "dim1")
-        order[first], order[second] = order[second], order[first]
-        return order
-    return None
-
-
 def split_terms(gradient: fx.Node, effects: Effects, target: Target) -> list[Term]:
     """Terms that sum to the gradient. The nodes between them and it need not run."""
     dtype = gradient.meta["val"].dtype
@@ -85,7 +72,7 @@ def split_terms(gradient: fx.Node, effects: Effects, target: Target) -> list[Ter
         node, view = todo.pop()
         op, args = None, (node,)
         if len(node.users) == 1 and effects.is_free(node):
-            inner = _look_through(node, view, dtype)
+            inner = _addends(node, view, dtype)
             if inner and (direct or len(inner) == 1):
                 todo += inner
                 continue
@@ -107,16 +94,12 @@ def has_writer(node: fx.Node, target: Target) -> bool:
     return node.target in WRITERS and not node.kwargs
 
 
-def _widens(old: Tensor, new: Tensor, dtype: torch.dtype) -> bool:
-    is_wider = old.is_floating_point() and old.itemsize < dtype.itemsize
-    return is_wider and new.dtype == dtype and old.device == new.device
-
-
-def _look_through(node: fx.Node, view: Tensor, dtype: torch.dtype) -> list[tuple[fx.Node, Tensor]]:
+def _addends(node: fx.Node, view: Tensor, dtype: torch.dtype) -> list[tuple[fx.Node, Tensor]]:
     """The inputs that sum to the node, each with its view of the slot."""
     source: Any = node.args[0] if node.args else None
     value = static_value(source)
-    if node.target is CAST and value is not None and _widens(value, node.meta["val"], dtype):
+    is_float = value is not None and value.is_floating_point()
+    if is_float and is_widening_cast(node) and node.meta["val"].dtype == dtype:
         return [(source, view)]  # the copy into the slot does it
     if value is None or value.dtype != dtype:
         return []
@@ -125,7 +108,7 @@ def _look_through(node: fx.Node, view: Tensor, dtype: torch.dtype) -> list[tuple
     if node.target in (aten.reshape.default, aten.view.default, UNSAFE_VIEW):
         fits = view.is_contiguous() or view.shape == value.shape
         return [(source, view.view(value.shape))] if fits else []
-    if (order := _permutation(node, view.dim())) is not None:
+    if (order := permutation(node)) is not None:
         return [(source, view.permute([order.index(dim) for dim in range(len(order))]))]
     if node.target is aten.add.Tensor and node.kwargs.get("alpha", 1) == 1:
         other: Any = node.args[1]

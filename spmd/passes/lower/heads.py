@@ -9,7 +9,7 @@ from torch import fx
 
 from spmd.backends.head import workspace
 from spmd.ir.collectives import fill
-from spmd.ir.head import Head, head, head_values, is_weight_gradient
+from spmd.ir.head import head, head_values, is_weight_gradient, update_head
 from spmd.ir.nodes import calls_of, insert_lowered, insert_op
 from spmd.passes.context import Context
 
@@ -32,7 +32,7 @@ def sum_heads_in_buckets(gm: fx.GraphModule, context: Context) -> None:
             with gm.graph.inserting_before(call):
                 place = insert_op(gm.graph, operator.getitem, (first, 0), gradient, eager=True)
             place.meta["lives_in"] = gradient.meta["lives_in"] = into
-            call.args = tuple(Head._make(call.args)._replace(into=place))
+            update_head(call, into=place)
             fused = context.setting.fused
             call.meta["workspace"] = workspace(head_values(call), context.target, fused)
             layout = [*layout[:index], slot, *layout[index + 1 :]]

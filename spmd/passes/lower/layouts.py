@@ -6,7 +6,7 @@ from torch import fx
 
 from spmd._torch.ops import given_arguments
 from spmd.ir.layouts import laid_out, unpinned_operands
-from spmd.ir.nodes import insert_op
+from spmd.ir.nodes import insert_op, meta_of
 from spmd.passes.context import Context
 
 
@@ -15,7 +15,7 @@ def pin_layouts(gm: fx.GraphModule, context: Context) -> None:
         given = given_arguments(node)
         with gm.graph.inserting_before(node):
             pinned = insert_op(gm.graph, laid_out, (given[name], layout), like=given[name])
-        pinned.meta.update({key: node.meta[key] for key in node.meta.keys() & {"origin", "piece"}})
+        pinned.meta.update(meta_of(node, "origin", "piece"))
         if name in node.kwargs:
             node.update_kwarg(name, pinned)
         else:

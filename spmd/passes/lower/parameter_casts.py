@@ -12,7 +12,7 @@ from spmd._torch.tensors import copy_all
 from spmd.cost.memory import casts_parameter, inlined_values
 from spmd.ir.blocks import spans
 from spmd.ir.effects import Effects
-from spmd.ir.nodes import erase, group_by, insert_call, static_value
+from spmd.ir.nodes import cast_dtypes, erase, group_by, insert_call, is_cast, static_value
 from spmd.passes.context import Context
 
 
@@ -24,11 +24,8 @@ def _cast_all(dtype: torch.dtype, parameters: Sequence[Tensor]) -> list[Tensor]:
 
 def _dtypes(node: fx.Node) -> tuple[torch.dtype, torch.dtype] | None:
     """From and to, if the node only casts a contiguous parameter."""
-    if not casts_parameter(node):
-        return None
-    old, new = static_value(node.args[0]), static_value(node)
-    is_plain = old is not None and new is not None and old.is_contiguous()
-    return (old.dtype, new.dtype) if is_plain and old.device == new.device else None  # type: ignore[union-attr]
+    parameter = static_value(node.args[0]) if casts_parameter(node) and is_cast(node) else None
+    return cast_dtypes(node) if parameter is not None and parameter.is_contiguous() else None
 
 
 def merge_casts(gm: fx.GraphModule, context: Context) -> None:

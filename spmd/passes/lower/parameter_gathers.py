@@ -24,6 +24,7 @@ from spmd.ir.nodes import (
     insert_finish,
     insert_lowered,
     insert_op,
+    is_cast,
     move_after,
     only_user,
     past_placeholders,
@@ -65,10 +66,7 @@ def _collective(gathers: Sequence[Any], context: Context, **options: Any) -> Buc
 def _stored(gather: fx.Node, effects: Effects) -> fx.Node:
     """The shard before any change of its dtype, which the copy into a message makes for free."""
     shard = gather.all_input_nodes[0]
-    if shard.target is CAST and effects.is_free(shard):
-        source = shard.all_input_nodes[0]
-        return source if source.meta["val"].device == shard.meta["val"].device else shard
-    return shard
+    return shard.all_input_nodes[0] if is_cast(shard) and effects.is_free(shard) else shard
 
 
 def _by_kind(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:

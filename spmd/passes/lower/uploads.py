@@ -18,7 +18,7 @@ from spmd._torch.ops import CAST
 from spmd._torch.shapes import depends_on_data
 from spmd.ir.effects import Effects
 from spmd.ir.extents import shape_of
-from spmd.ir.nodes import calls_of, group_by, insert_call
+from spmd.ir.nodes import calls_of, cast_dtypes, group_by, insert_call
 
 _SLOT = 16  # bytes for each scalar, as compiled kernels want their inputs aligned
 
@@ -52,10 +52,6 @@ def _waits(node: fx.Node) -> bool:
     return is_upload and not any(map(depends_on_data, shape_of(new)))
 
 
-def _dtypes(node: fx.Node) -> tuple[torch.dtype, torch.dtype]:
-    return node.all_input_nodes[0].meta["val"].dtype, node.meta["val"].dtype
-
-
 def _replace(nodes: Sequence[fx.Node], items: Sequence[fx.Node]) -> None:
     for node, item in zip(nodes, items, strict=True):
         item.meta["val"] = node.meta["val"]
@@ -80,7 +76,7 @@ def upload_asynchronously(gm: fx.GraphModule, context: Any = None) -> None:
             upload = functools.partial(_upload, **options)
             _replace([node], insert_call(gm, "upload", upload, (source,), [node], node)[1])
     for device, nodes in group_by(scalars, lambda node: node.meta["val"].device).items():
-        lists = list(group_by(nodes, _dtypes).values())
+        lists = list(group_by(nodes, cast_dtypes).values())
         call = _Scalars([(each[0].meta["val"].dtype, len(each)) for each in lists], device)
         args = tuple([node.args[0] for node in each] for each in lists)
         results = [node for each in lists for node in each]

@@ -87,8 +87,8 @@ def _state_moves(
     choices, output = context.choices, gm.graph.output_node()
     found: dict[str | int, fx.Node] = {
         info.name: node
-        for node, info in ir.inputs(gm.graph).items()
-        if info.role is role and info.name in context.setting.movable
+        for node, info in ir.inputs(gm.graph, role).items()
+        if info.name in context.setting.movable
     }
     if context.setting.once:
         values: Any = output.args[0]

@@ -10,7 +10,7 @@ from torch import fx
 from spmd.ir import collectives
 from spmd.ir.blocks import block
 from spmd.ir.effects import Effects, is_collective
-from spmd.ir.nodes import phase
+from spmd.ir.nodes import meta_of, phase
 from spmd.ir.rewriting import emitter, has_values
 from spmd.ir.shards import is_stack, join_shards, stack_shards
 from spmd.ir.sizes import expression
@@ -95,6 +95,6 @@ def _split(node: Any, end: fx.Node) -> None:
         added.append(emit_late(join_shards, added[-1], dim, sizes, made))
     for each in added if "piece" in node.meta else ():  # a pipeline must not part them
         each.meta["piece"] = node.meta["piece"]
-    added[-1].meta.update({key: node.meta[key] for key in node.meta.keys() & {"val", "sharding"}})
+    added[-1].meta.update(meta_of(node, "val", "sharding"))
     node.replace_all_uses_with(added[-1])
     node.graph.erase_node(node)

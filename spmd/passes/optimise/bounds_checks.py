@@ -21,7 +21,7 @@ from spmd.errors import BoundsError
 from spmd.ir.branches import expect
 from spmd.ir.effects import Effects, is_collective
 from spmd.ir.head import NO_LABEL, Head, head
-from spmd.ir.nodes import ancestors, calls_of, packet
+from spmd.ir.nodes import ancestors, calls_of, look_through, packet
 from spmd.ir.routing import expert_lookup
 from spmd.ir.sizes import SizeNodes, expression
 
@@ -102,10 +102,8 @@ def _checks(node: fx.Node) -> Iterator[_Check]:
         yield from (_Check(given_arguments(node)[name], 0, 1) for name in ("self", "target"))
 
 
-def _unviewed(node: fx.Node) -> fx.Node:
-    while packet(node) in _SAME_VALUES and node.target is not aten.view.dtype:
-        node = node.all_input_nodes[0]
-    return node
+def _has_same_values(node: fx.Node) -> bool:
+    return packet(node) in _SAME_VALUES and node.target is not aten.view.dtype
 
 
 def _is_in_range(check: _Check) -> bool:
@@ -144,7 +142,7 @@ def add_bounds_checks(gm: fx.GraphModule, context: Any = None) -> None:
     values = [node.meta.get("val") for node in ir.placeholders(graph)]
     given = symbols_of([value for value in values if isinstance(value, torch.SymInt)])
     for user, check in found:
-        check = check._replace(values=_unviewed(check.values))
+        check = check._replace(values=look_through(check.values, _has_same_values))
         key = check.values, expression(check.low), expression(check.high), check.ignored
         is_eager = not symbols_of(check.high) <= given  # as its sizes depend on data
         if key in seen or is_eager or _is_in_range(check):
@@ -168,7 +166,7 @@ def split_input_checks(gm: fx.GraphModule) -> tuple[fx.GraphModule, list[int]]:
     checks = [node for node in calls_of(gm.graph, check_bounds) if node < end]
     known = from_inputs(gm.graph) if checks else set()
     checks = [node for node in checks if known.issuperset(node.all_input_nodes)]
-    needed = ancestors(checks, lambda node: True)
+    needed = ancestors(checks)
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in needed:
         copies[node] = graph.node_copy(node, copies.__getitem__)

@@ -9,7 +9,7 @@ from torch import fx
 
 from spmd.ir.blocks import block
 from spmd.ir.effects import Effects
-from spmd.ir.nodes import group_by, packet, phase, remake_inputs
+from spmd.ir.nodes import group_by, is_widening_cast, look_through, packet, phase, remake_inputs
 from spmd.ir.rewriting import erase_unused, has_values
 
 aten = torch.ops.aten
@@ -28,9 +28,7 @@ def _is_in(node: fx.Node, ops: set[Any]) -> bool:
 
 
 def _viewed(node: fx.Node) -> fx.Node:
-    while _is_in(node, _VIEWS):
-        node = node.all_input_nodes[0]
-    return node
+    return look_through(node, lambda each: _is_in(each, _VIEWS))
 
 
 def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
@@ -56,7 +54,8 @@ def _repeatable(forward: list[fx.Node], backward: list[fx.Node]) -> set[fx.Node]
     # A mask of bytes is smaller than the scaled one that dropout's gradient reads.
     kept.update(node for node in forward if _is_byte_mask(node))
     # So is a 16-bit activation than the float32 copy that a norm's gradient reads.
-    kept.update([_viewed(n.all_input_nodes[0]) for n in forward if n in kept and _widens(n)])
+    widened = [n for n in forward if n in kept and is_widening_cast(n) and _is_pointwise(n)]
+    kept.update(_viewed(node.all_input_nodes[0]) for node in widened)
     depths: dict[fx.Node, int] = {}
 
     def is_at_hand(node: fx.Node) -> bool:
@@ -76,12 +75,6 @@ def _repeatable(forward: list[fx.Node], backward: list[fx.Node]) -> set[fx.Node]
 
 def _is_byte_mask(node: fx.Node) -> bool:
     return _is_in(node, {aten.bernoulli}) and node.meta["val"].dtype.itemsize == 1
-
-
-def _widens(node: fx.Node) -> bool:
-    if not _is_in(node, {aten._to_copy}) or not _is_pointwise(node):
-        return False
-    return bool(node.all_input_nodes[0].meta["val"].itemsize < node.meta["val"].itemsize)
 
 
 def _is_pointwise(node: fx.Node) -> bool:

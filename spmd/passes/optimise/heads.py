@@ -13,8 +13,8 @@ from spmd._torch.tracing import is_seeded
 from spmd.backends.head import HeadKernel, workspace
 from spmd.ir.effects import drop_dead_nodes
 from spmd.ir.extents import shape_of
-from spmd.ir.head import Head, head, head_values, merge_statistics
-from spmd.ir.nodes import calls_of, descendants, phase, remake_inputs
+from spmd.ir.head import Head, head, head_values, merge_statistics, update_head
+from spmd.ir.nodes import calls_of, descendants, is_full_of, phase, remake_inputs
 from spmd.ir.rewriting import evaluate
 from spmd.partition.call import Call
 from spmd.partition.rules import rule_for
@@ -61,7 +61,7 @@ def size_heads(gm: fx.GraphModule, context: Context) -> None:
     for node in nodes:
         if target.is_asynchronous:
             h = Head._make(node.args)
-            _edit(node, needed=None, coefficients=h.coefficients if h.terms else [])
+            update_head(node, needed=None, coefficients=h.coefficients if h.terms else [])
         if not target.is_host:  # there, ops on a few rows at a time are as fast
             node.meta["kernel"] = HeadKernel(target)
         node.meta["workspace"] = workspace(head_values(node), target, context.setting.fused)
@@ -69,14 +69,9 @@ def size_heads(gm: fx.GraphModule, context: Context) -> None:
         drop_dead_nodes(gm.graph)
 
 
-def _edit(node: fx.Node, **changes: Any) -> None:
-    node.args = tuple(Head._make(node.args)._replace(**changes))
-
-
 def _sink_users(node: fx.Node) -> None:
     """Moves what follows from the node behind it."""
-    users = descendants(node.graph, {node}.__contains__)
-    for each in sorted((each for each in users if each < node), reverse=True):
+    for each in sorted((each for each in descendants([node]) if each < node), reverse=True):
         node.append(each)
 
 
@@ -88,8 +83,8 @@ def _join(first: fx.Node) -> None:
         (statistics,) = statistics.users
     seconds = [n for n in statistics.users if n.target is head and n.args[:2] == first.args[:2]]
     for node in () if is_shard else seconds:
-        _edit(node, statistics=None)
-    second, late = min(seconds, default=None), descendants(first.graph, {first}.__contains__)
+        update_head(node, statistics=None)
+    second, late = min(seconds, default=None), descendants([first])
     if second and (
         any(is_seeded(node.target) for node in late if node < second)  # draws keep their order
         or not late.isdisjoint(Head._make(second.args).targets)
@@ -97,20 +92,20 @@ def _join(first: fx.Node) -> None:
         second = None
 
     needed = _NeededRows(RowBuilder(first.next, h.x), second).of_statistics(statistics)
-    _edit(first, needed=needed)
+    update_head(first, needed=needed)
     hoist_inputs(first)
     if second is None:
         return
     rows = RowBuilder(second, h.x)
     if is_shard:  # the ranks must exchange the statistics first
         if needed is not None:
-            _edit(first, coefficients=_supports(rows, second, late))
+            update_head(first, coefficients=_supports(rows, second, late))
             second.prepend(first)
             _sink_users(first)
     elif statistics.users and (finish := _scaled_first(rows, second, late)):
         old = list(second.users)
         results = [*Head._make(second.args).results, "statistics"]
-        _edit(second, labels=h.labels, needed=needed, extras=h.extras, results=results)
+        update_head(second, labels=h.labels, needed=needed, extras=h.extras, results=results)
         evaluate(second, h.x)
         statistics.args = second, len(results) - 1
         first.graph.erase_node(first)
@@ -144,7 +139,7 @@ def _scaled_first(
         ones = _with_ones(rows, node, linear, sources)
         # If no row counts, the gradients are zeros whatever became of the loss.
         counts = functools.reduce(rows.add, (rows(aten.any.default, each) for each in ones))
-        _edit(node, coefficients=ones)
+        update_head(node, coefficients=ones)
 
         def scaled(gradient: fx.Node) -> fx.Node:
             factor = rows(aten.where.self, counts, sources[0], rows.full([], 0))
@@ -156,7 +151,7 @@ def _scaled_first(
     # With a frozen weight, `a * p + b * one_hot` is `a * (p - one_hot) + (a + b) * one_hot`.
     (a, b), (labels,) = h.coefficients, h.targets
     unit = rows.cast(rows(aten.ne.Scalar, _supports(rows, node, late)[0], 0), rows.dtype)
-    _edit(node, coefficients=[unit, rows.mul(unit, -1)])
+    update_head(node, coefficients=[unit, rows.mul(unit, -1)])
 
     def by_row(gradient: fx.Node) -> fx.Node:
         rest = rows(aten.masked_fill.Scalar, rows.add(a, b), rows(aten.lt.Scalar, labels, 0), 0)
@@ -192,7 +187,7 @@ def _linear_part(
 def _is_linear(call: Call, given: set[int]) -> bool:
     """Whether the op is so in those operands. Any that must go with them are zeros."""
     fills = ((i, each) for i, each in enumerate(call.operands) if isinstance(each, fx.Node))
-    zeros = {i for i, each in fills if each.target is aten.full.default and each.args[1] == 0}
+    zeros = {i for i, each in fills if is_full_of(each, 0)}
     groups = rule.linear_in if (rule := rule_for(call)) else ()
     sets = ({each} if isinstance(each, int) else set(each) for each in groups)
     return any(given <= each <= given | zeros for each in sets)

@@ -61,7 +61,7 @@ def fill_in_meta(gm: fx.GraphModule) -> list[tuple[fx.Node, Exception]]:
 
 def drop_idle_writes(gm: fx.GraphModule, context: Context) -> None:
     """Remove the writes of an input to itself."""
-    for node in gm.graph.find_nodes(op="call_function", target=aten.copy_.default):
+    for node in calls_of(gm.graph, aten.copy_.default):
         if node.args[0] is node.args[1]:
             gm.graph.erase_node(node)
 

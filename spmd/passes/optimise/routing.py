@@ -19,7 +19,7 @@ from spmd.errors import PartitionError
 from spmd.ir import collectives, routing
 from spmd.ir.effects import drop_dead_nodes
 from spmd.ir.extents import Extent, Shape, extent, shape_of
-from spmd.ir.nodes import calls_of
+from spmd.ir.nodes import calls_of, meta_of
 from spmd.partition.call import Call, origin, user_line
 from spmd.partition.emit import Emitter
 from spmd.partition.placement import chunks
@@ -100,7 +100,7 @@ class _Routing:
 
     def lower(self, node: fx.Node) -> None:
         self._emitter.origin = origin(node)
-        self._meta = {key: node.meta[key] for key in node.meta.keys() & {"piece"}}
+        self._meta = meta_of(node, "piece")
         if node.target is routing.route:
             with node.graph.inserting_before(node.next):
                 return self._sort(node)
@@ -108,7 +108,7 @@ class _Routing:
             if node.target not in routing.ROUTED:
                 return self._resize(node)
             new = self._lowered(node, *node.args)
-        new.meta.update({key: node.meta[key] for key in node.meta.keys() & {"sharding"}})
+        new.meta.update(meta_of(node, "sharding"))
         node.replace_all_uses_with(new)
         node.graph.erase_node(node)
 

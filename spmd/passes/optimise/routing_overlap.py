@@ -11,7 +11,7 @@ from spmd._torch.ops import OpOverload, is_view, returns_nothing
 from spmd.ir import collectives, routing
 from spmd.ir.blocks import Label, block, spans
 from spmd.ir.effects import Effects, is_collective
-from spmd.ir.nodes import ancestors, calls_of, finished
+from spmd.ir.nodes import ancestors, calls_of, descendants, finished
 from spmd.passes.context import Context
 
 aten = torch.ops.aten
@@ -68,12 +68,7 @@ def _moved_with(
     if product > wait:
         moved = ancestors([product], lambda node: node >= wait)
     else:
-        found, waiting = set(), [product]
-        while waiting:
-            if (node := waiting.pop()) < wait and node not in found:
-                found.add(node)
-                waiting += node.users
-        moved = sorted(found)
+        moved = sorted(descendants([product], lambda node: node < wait))
     piece = start.meta.get("piece")
     fits = all(node in movable and node.meta.get("piece", piece) == piece for node in moved)
     return moved if fits else []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from spmd._torch.ops import CAST
 from spmd.ir import collectives
 from spmd.ir.nodes import finished
 from spmd.ir.rewriting import Emit, emitter, evaluate, has_values
@@ -41,10 +42,10 @@ def convert_wire_dtypes(gm: fx.GraphModule, context: Context) -> None:
 def _for_sending(emit: Emit, value: fx.Node, collective: fx.Node) -> fx.Node:
     dtype = value.meta["val"].dtype
     if dtype in _WIDER:
-        return emit(aten._to_copy.default, value, dtype=_WIDER[dtype])
+        return emit(CAST, value, dtype=_WIDER[dtype])
     if dtype.itemsize == 1 and dtype not in _BYTES:  # floats of 8 bits or fewer
         if "reduce" in str(collective.target):
-            return emit(aten._to_copy.default, value, dtype=torch.float32)
+            return emit(CAST, value, dtype=torch.float32)
         return emit(aten.view.dtype, value, torch.uint8)
     if dtype.is_complex and collective.target is collectives.reduce_scatter:
         return emit(aten.view_as_real.default, emit(aten.clone.default, value))  # drops a `conj`
@@ -56,4 +57,4 @@ def _as_received(emit: Emit, value: fx.Node, dtype: torch.dtype) -> fx.Node:
         return emit(aten.view_as_complex.default, value)
     if value.meta["val"].dtype is torch.uint8:
         return emit(aten.view.dtype, value, dtype)
-    return emit(aten._to_copy.default, value, dtype=dtype)
+    return emit(CAST, value, dtype=dtype)

@@ -20,11 +20,12 @@ from spmd.capture.trace import StepCall, TraceOptions, capture
 from spmd.cost.work import mark_costly
 from spmd.errors import PartitionError
 from spmd.ir import Role
-from spmd.ir.nodes import descendants
+from spmd.ir.graphs import Subgraph, extract
+from spmd.ir.nodes import calls_of, descendants, look_through
 from spmd.pipelining.cuts import cuts_at, named_points
 from spmd.pipelining.marks import SplitPoint, pipe_split
 from spmd.pipelining.microbatches import is_random
-from spmd.pipelining.split import Part, copy_to_users, extract, grouped, is_free, is_size, leader
+from spmd.pipelining.split import copy_to_users, grouped, is_free, is_size, leader
 
 aten = torch.ops.aten
 ROOT = "module"  # the name under which the module is traced
@@ -181,7 +182,7 @@ class Traced:
                 or node in self.needs_grad
             )
 
-        return set(graph.nodes) - descendants(graph, is_dear)
+        return set(graph.nodes) - descendants(filter(is_dear, graph.nodes))
 
     def _split(self, is_replicated: Callable[[Tensor], bool]) -> list[Stage]:
         graph, places, last = self.gm.graph, dict[fx.Node, int](), 0
@@ -196,7 +197,7 @@ class Traced:
             elif node not in floating or node.op == "output":
                 follows: Any = leader(node) or (node.args[1] if ir.is_write(node) else None)
                 places[node] = places.get(follows, last)
-        marks = graph.find_nodes(op="call_function", target=pipe_split)
+        marks = calls_of(graph, pipe_split)
         places.update(dict.fromkeys(marks, -1))
         for write in filter(ir.is_write, graph.nodes):
             _settle(write, places)
@@ -241,9 +242,7 @@ def _example(value: Any) -> Any:
 
 
 def _views_an_input(node: fx.Node) -> bool:
-    while is_free(node) and node.all_input_nodes:
-        node = node.all_input_nodes[0]
-    return node.op == "placeholder"
+    return look_through(node, lambda n: is_free(n) and n.all_input_nodes).op == "placeholder"
 
 
 def _settle(write: fx.Node, places: dict[fx.Node, int]) -> None:
@@ -255,7 +254,7 @@ def _settle(write: fx.Node, places: dict[fx.Node, int]) -> None:
 
 def _simplify(graph: fx.Graph) -> None:
     """Removes the marks that serve data parallelism."""
-    for node in graph.find_nodes(op="call_function", target=ir.sync_buffer):
+    for node in calls_of(graph, ir.sync_buffer):
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
     for node in list(graph.nodes):
@@ -274,7 +273,7 @@ def _insert_marks(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> None:
     gm.recompile()
 
 
-def _stage(part: Part, held: list[fx.Node], taken: list[fx.Node]) -> Stage:
+def _stage(part: Subgraph, held: list[fx.Node], taken: list[fx.Node]) -> Stage:
     graph = part.graph
     for write in [node for node in graph.nodes if ir.is_write(node)]:
         # Autograd may keep the old value, which the write must not change under it.

@@ -8,12 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import torch
+from networkx.utils import UnionFind
 from torch import fx
 
 from spmd._torch.ops import is_aten, mutates
 from spmd.backends.nodes import NodeKind, NodeTable, draws_random
 from spmd.ir import is_write
 from spmd.ir.blocks import block, repeated_blocks
+from spmd.ir.nodes import group_by
 
 Segment = list[fx.Node]
 
@@ -110,14 +112,9 @@ def _independent_parts(run: Segment, nodes: NodeTable) -> list[Segment]:
     Scalar maths gets parts of its own: inlined in a loop, it would be done for every element.
     """
     stages: dict[fx.Node, int] = {}  # even for scalar maths, odd for the rest
-    leaders: dict[fx.Node, fx.Node] = {}
+    parts = UnionFind()
     last_write: dict[fx.Node, fx.Node] = {}
     readers: dict[fx.Node, list[fx.Node]] = defaultdict(list)
-
-    def leader(node: fx.Node) -> fx.Node:
-        while leaders[node] is not node:
-            leaders[node] = node = leaders[leaders[node]]
-        return node
 
     for node in run:
         reads = nodes.reads(node)
@@ -132,14 +129,8 @@ def _independent_parts(run: Segment, nodes: NodeTable) -> list[Segment]:
         bulk = not all(map(_is_scalar, node.all_input_nodes or [node]))
         stage = max((stages[other] for other in before), default=0)
         stages[node] = stage + (stage + bulk) % 2
-        leaders[node] = node
-        for other in before:
-            if stages[other] == stages[node]:
-                leaders[leader(other)] = leader(node)
-    pieces: dict[fx.Node, Segment] = defaultdict(list)
-    for node in sorted(run, key=stages.__getitem__):
-        pieces[leader(node)].append(node)
-    return list(pieces.values())
+        parts.union(node, *(other for other in before if stages[other] == stages[node]))
+    return list(group_by(sorted(run, key=stages.__getitem__), parts.__getitem__).values())
 
 
 def _without_aliasing(run: Segment, nodes: NodeTable) -> Iterator[fx.Node | Segment]:

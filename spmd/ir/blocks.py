@@ -7,6 +7,7 @@ choose which of them count. An op belongs to the innermost chosen block around i
 from __future__ import annotations
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
@@ -30,6 +31,15 @@ def block(module: str, chosen: Collection[str] | None = None) -> str:
     """The module's block, or "" if it is in none. By default the outermost ones are chosen."""
     around = _numbered(module)[:1] if chosen is None else reversed(_numbered(module))
     return next((each for each in around if chosen is None or each in chosen), "")
+
+
+def block_or_module(module: str) -> str:
+    return block(module) or module
+
+
+def any_block(text: str) -> str:
+    """Puts `*` for the index of a repeated block in the paths, as in "layers.*.mlp"."""
+    return re.sub(r"(?<=\w\.)\d+(?=\.)", "*", text)
 
 
 def _totals(weights: Mapping[str, int]) -> Counter[str]:

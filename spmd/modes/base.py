@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import fx
@@ -15,6 +15,18 @@ from spmd.comm import mesh as meshes
 from spmd.errors import PartitionError
 from spmd.ir.nodes import device_of
 from spmd.partition import Axis, LayerSplit, Partitioned, Strategy, partition
+
+
+def checked_batch_dim(input_batch_dim: int) -> int:
+    if type(input_batch_dim) is not int:
+        raise TypeError(f"`input_batch_dim` must be an int, not {input_batch_dim!r}.")
+    return input_batch_dim
+
+
+def check_choice(argument: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        names = ", ".join(map(repr, choices))
+        raise ValueError(f"`{argument}` must be one of {names}, not {value!r}.")
 
 
 class ParallelMode(abc.ABC):
@@ -111,6 +123,13 @@ class StrategyMode(ParallelMode):
     """A mode that only gives the partitioner a `Strategy` for each mesh dimension."""
 
     _has_run_on_accelerator = False
+
+    def _require_one_dimension(self) -> None:
+        if (ndim := len(self._sizes)) != 1:
+            raise ValueError(
+                f"`mesh` has {ndim} dimensions, and {type(self).__name__} takes one. Pass it to "
+                "spmd.Hybrid, with a mode for each dimension."
+            )
 
     def _follow_device(self, gm: fx.GraphModule) -> None:
         """Takes as the mode's device the one on which the user has put the model."""

@@ -30,8 +30,6 @@ class ContextParallel(_DataMode):
         mesh: DeviceMesh | None = None,
         reduce_dtype: torch.dtype | None = None,
     ) -> None:
-        if isinstance(size, str):
-            raise TypeError(f"`size` must be a number of ranks. Pass `parallel_style={size!r}`.")
         super().__init__(
             parallel_style,
             input_batch_dim=input_batch_dim,
@@ -39,11 +37,7 @@ class ContextParallel(_DataMode):
             size=size,
             reduce_dtype=reduce_dtype,
         )
-        if mesh is not None and mesh.ndim != 1:
-            raise ValueError(
-                f"`mesh` has {mesh.ndim} dimensions, and ContextParallel takes one. Pass it to "
-                "spmd.Hybrid, with a mode for each dimension."
-            )
+        self._require_one_dimension()
 
     def _strategies(self, ndim: int) -> Sequence[Strategy]:
         return [replace(super()._strategies(1)[0], context=True)]

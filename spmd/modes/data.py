@@ -11,7 +11,7 @@ from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from spmd.modes.base import StrategyMode
+from spmd.modes.base import StrategyMode, check_choice, checked_batch_dim
 from spmd.partition import BatchMode, Strategy
 
 GraphPass = Callable[[fx.GraphModule], fx.GraphModule]
@@ -32,12 +32,10 @@ class _DataMode(StrategyMode):
         size: int | None = None,
         reduce_dtype: torch.dtype | None = None,
     ) -> None:
+        if isinstance(size, str) and size in _STYLES:  # some modes take `size` first
+            raise TypeError(f"`size` must be a number of ranks. Pass `parallel_style={size!r}`.")
         super().__init__(mesh=mesh, size=size)
-        if not isinstance(parallel_style, str) or parallel_style not in _STYLES:
-            names = ", ".join(map(repr, _STYLES))
-            raise ValueError(f"`parallel_style` must be one of {names}, not {parallel_style!r}.")
-        if type(input_batch_dim) is not int:
-            raise TypeError(f"`input_batch_dim` must be an int, not {input_batch_dim!r}.")
+        check_choice("parallel_style", parallel_style, _STYLES)
         if custom_passes is not None and not callable(custom_passes):
             hint = " Pass a style as `parallel_style=`." if isinstance(custom_passes, str) else ""
             raise TypeError(
@@ -48,7 +46,7 @@ class _DataMode(StrategyMode):
         ):
             raise TypeError(f"`reduce_dtype` must be a floating dtype, not {reduce_dtype!r}.")
         self.parallel_style = parallel_style
-        self.input_batch_dim = input_batch_dim
+        self.input_batch_dim = checked_batch_dim(input_batch_dim)
         self.custom_passes = custom_passes
         self.reduce_dtype = reduce_dtype
 

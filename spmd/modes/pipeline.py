@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd.modes.base import StrategyMode
+from spmd.modes.base import StrategyMode, check_choice
 from spmd.partition import Partitioned, Strategy
 from spmd.pipelining.driver import cut_into_stages
 from spmd.pipelining.marks import SplitPoint, checked_spec
@@ -32,17 +32,12 @@ class PipelineParallel(StrategyMode):
         mesh: DeviceMesh | None = None,
     ) -> None:
         super().__init__(mesh=mesh, size=size)
-        if mesh is not None and mesh.ndim != 1:
-            raise ValueError(
-                f"`mesh` has {mesh.ndim} dimensions, but a pipeline has one. Use spmd.Hybrid."
-            )
+        self._require_one_dimension()
         if microbatches is not None and type(microbatches) is not int:
             raise TypeError(f"`microbatches` must be an int, not {microbatches!r}.")
         if microbatches is not None and microbatches < 1:
             raise ValueError(f"`microbatches` must be at least 1, not {microbatches}.")
-        if not isinstance(schedule, str) or schedule not in SCHEDULES:
-            names = ", ".join(map(repr, SCHEDULES))
-            raise ValueError(f"`schedule` must be one of {names}, not {schedule!r}.")
+        check_choice("schedule", schedule, SCHEDULES)
         self.microbatches = microbatches
         self._has_fixed_count = microbatches is not None
         self.schedule = schedule

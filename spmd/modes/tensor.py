@@ -8,7 +8,7 @@ from typing import get_args
 from torch import fx
 from torch.distributed.device_mesh import DeviceMesh
 
-from spmd.modes.base import StrategyMode
+from spmd.modes.base import StrategyMode, check_choice, checked_batch_dim
 from spmd.partition import Axis, LayerSplit, Partitioned, Strategy, TensorOptions, partition
 
 
@@ -30,11 +30,7 @@ class TensorParallel(StrategyMode):
         mesh: DeviceMesh | None = None,
     ) -> None:
         super().__init__(mesh=mesh, size=size)
-        if mesh is not None and mesh.ndim != 1:
-            raise ValueError(
-                f"`mesh` has {mesh.ndim} dimensions, and TensorParallel takes one. Pass it to "
-                "spmd.Hybrid, with a mode for each dimension."
-            )
+        self._require_one_dimension()
         if plan is not None and not isinstance(plan, Mapping):
             raise TypeError(
                 f'`plan` must be a dict such as {{"*.up_proj": "colwise"}}, not {plan!r}.'
@@ -42,18 +38,14 @@ class TensorParallel(StrategyMode):
         for pattern, cut in (plan or {}).items():
             if not isinstance(pattern, str):
                 raise TypeError(f"The keys of `plan` must be module patterns, not {pattern!r}.")
-            if not isinstance(cut, str) or cut not in get_args(LayerSplit):
-                names = ", ".join(map(repr, get_args(LayerSplit)))
-                raise ValueError(f"`plan[{pattern!r}]` must be one of {names}, not {cut!r}.")
+            check_choice(f"plan[{pattern!r}]", cut, get_args(LayerSplit))
         if type(sequence_parallel) is not bool:
             raise TypeError(
                 f"`sequence_parallel` must be True or False, not {sequence_parallel!r}."
             )
-        if type(input_batch_dim) is not int:
-            raise TypeError(f"`input_batch_dim` must be an int, not {input_batch_dim!r}.")
         self.plan = dict(plan or {})
         self.sequence_parallel = sequence_parallel
-        self.input_batch_dim = input_batch_dim
+        self.input_batch_dim = checked_batch_dim(input_batch_dim)
 
     def _strategies(self, ndim: int) -> Sequence[Strategy]:
         return [Strategy("same", tensor_parallel=TensorOptions(self.plan, self.sequence_parallel))]

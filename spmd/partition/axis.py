@@ -82,3 +82,8 @@ def tensor_axis(axes: Sequence[Axis]) -> int | None:
 def context_axis(axes: Sequence[Axis]) -> int | None:
     """The axis of context parallelism, if there is one."""
     return next((i for i, a in enumerate(axes) if a.strategy.context and a.size > 1), None)
+
+
+def joined_axes(axes: Sequence[Axis]) -> list[int]:
+    """Those along which several ranks' batches are joined."""
+    return [i for i, a in enumerate(axes) if a.strategy.joins_batches and a.size > 1]

@@ -11,9 +11,9 @@ from torch import fx
 from spmd._torch.ops import CAST
 from spmd.ir.nodes import calls_of
 from spmd.ir.rewriting import emitter, has_values, replace
+from spmd.partition.rules.elementwise import MEAN
 
 aten = torch.ops.aten
-_MEAN = 1  # of torch's reductions
 
 
 def fuse_cross_entropy_backward(gm: fx.GraphModule, context: Any) -> None:
@@ -54,7 +54,7 @@ def _gradient(node: fx.Node, loss: fx.Node, log_probs: Any, checks_labels: bool)
     scale, _, target, weight, reduction, ignore_index, total_weight = loss.args
     target = emit(CAST, target, dtype=torch.int64)
     ignored = emit(aten.eq.Scalar, target, ignore_index)
-    if reduction == _MEAN:
+    if reduction == MEAN:
         scale = emit(aten.div.Tensor, scale, total_weight)
     if weight is None and checks_labels:  # the lookup fails for a class that does not exist
         weight = emit(

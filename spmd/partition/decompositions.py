@@ -16,8 +16,7 @@ from spmd.ir.nodes import wide_dtype
 from spmd.partition.call import Call
 from spmd.partition.placement import STATIONARY, Shard
 from spmd.partition.rules import builder_for
-from spmd.partition.rules.elementwise import LOSS_GRADIENTS, LOSSES
-from spmd.partition.rules.layers import MEAN, NONE, TOTAL
+from spmd.partition.rules.elementwise import LOSS_GRADIENTS, LOSSES, MEAN, NONE, TOTAL
 from spmd.partition.rules.shapes import dims_of
 
 aten = torch.ops.aten

@@ -16,7 +16,7 @@ from spmd._torch.dtensor import StridedShard
 from spmd.errors import PartitionError
 from spmd.ir import Role
 from spmd.ir.extents import Shape, extent, shape_of, total
-from spmd.partition.axis import Axis, Policy, Style, context_axis, tensor_axis
+from spmd.partition.axis import Axis, Policy, Style, context_axis, joined_axes, tensor_axis
 from spmd.partition.placement import (
     AVERAGE,
     BATCH,
@@ -123,7 +123,7 @@ class IOSpecs:
         return TensorSpec(self._own if varies else self.replicated)
 
     def _batch(self, node: fx.Node, source: ir.Input) -> Placements:
-        joined = [i for i, a in enumerate(self.axes) if a.strategy.joins_batches and a.size > 1]
+        joined = joined_axes(self.axes)
         if not joined or source.batch_dim is None:
             return self._own
         rows = [extent(count) for count in node.meta.get("rows", ())]

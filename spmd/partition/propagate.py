@@ -16,6 +16,7 @@ from torch import fx
 
 from spmd import ir
 from spmd._torch.shapes import traced_size
+from spmd.ir.blocks import any_block
 from spmd.ir.extents import shape_of
 from spmd.ir.nodes import cast_dtypes, is_cast
 from spmd.partition.axis import Axis, Strategy
@@ -52,7 +53,6 @@ from spmd.partition.plan import ShardedCall, ShardingPlan, is_item, producer
 from spmd.partition.routing import routed_choice
 from spmd.partition.rule import Builder, Choice
 from spmd.partition.rules import builder_for, follows_from_signature, takes_shape_only
-from spmd.partition.tensor.user_plan import any_block
 
 aten = torch.ops.aten
 
@@ -86,6 +86,14 @@ def propagate(
     return plan
 
 
+def propagate_batch(graph: fx.Graph, axes: Sequence[Axis]) -> ShardingPlan:
+    """The plan in which only the batch is sharded. It changes `graph`, so pass a copy."""
+    for node, source in ir.inputs(graph).items():
+        if source.role is not ir.Role.BATCH:
+            node.meta.pop("placements", None)
+    return propagate(graph, [replace(a, strategy=Strategy(a.strategy.batches)) for a in axes])
+
+
 def returned_specs(graph: fx.Graph, axes: Sequence[Axis]) -> dict[int, TensorSpec]:
     """How each tensor that the step returns is placed if only the batch is sharded, by position."""
     output: Any = graph.output_node()
@@ -95,11 +103,7 @@ def returned_specs(graph: fx.Graph, axes: Sequence[Axis]) -> dict[int, TensorSpe
     ]
     if not returned:
         return {}
-    graph = ir.copy_graph(graph)
-    for node, source in ir.inputs(graph).items():
-        if source.role is not ir.Role.BATCH:
-            node.meta.pop("placements", None)
-    plan = propagate(graph, [replace(a, strategy=Strategy(a.strategy.batches)) for a in axes])
+    plan = propagate_batch(ir.copy_graph(graph), axes)
     return {i: plan.outputs[i] for i in returned}
 
 

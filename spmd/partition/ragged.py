@@ -13,6 +13,7 @@ from torch import fx
 
 from spmd import ir
 from spmd._torch.shapes import symbols_of
+from spmd.partition.axis import joined_axes
 from spmd.partition.call import user_line
 from spmd.partition.padding import padding_problem
 from spmd.partition.placement import REPLICATE, Partial
@@ -27,7 +28,7 @@ def ragged_problem(
     symbols: set[sympy.Symbol],
 ) -> str | None:
     """`reshards` has each one with the user's line."""
-    joined = [i for i, a in enumerate(plan.io.axes) if a.strategy.joins_batches and a.size > 1]
+    joined = joined_axes(plan.io.axes)
     if not joined or not symbols:
         return None
     if problem := padding_problem(captured, symbols):

@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -22,10 +21,11 @@ from spmd._torch.distributed import resolve_group
 from spmd.errors import PartitionError
 from spmd.ir import Role, collectives
 from spmd.ir.nodes import ancestors, descendants, finished, insert_op
-from spmd.partition.axis import Axis, Strategy
+from spmd.partition.axis import Axis
 from spmd.partition.call import Call, user_line
 from spmd.partition.placement import BATCH, is_shard
-from spmd.partition.propagate import propagate
+from spmd.partition.propagate import propagate_batch
+from spmd.partition.rules.elementwise import MEAN, TOTAL
 
 aten = torch.ops.aten
 
@@ -83,13 +83,11 @@ def _with_rows(graph: fx.Graph, nodes: Sequence[fx.Node], axes: Sequence[Axis]) 
     copy, new, marks = fx.Graph(), dict[fx.Node, fx.Node](), {}
     for node in dict.fromkeys([*ir.placeholders(graph), *nodes]):
         new[node] = copy.node_copy(node, new.__getitem__)
-        if ir.role_of(node) is not Role.BATCH:
-            new[node].meta.pop("placements", None)
     for node in nodes:
         if isinstance(node.meta["val"], torch.Tensor):  # a mark outlasts its op's decomposition
             marks[node] = insert_op(copy, aten.alias.default, (new[node],), node)
     copy.output([]).meta["results"] = []
-    plan = propagate(copy, [replace(a, strategy=Strategy(a.strategy.batches)) for a in axes])
+    plan = propagate_batch(copy, axes)
     return {n for n, mark in marks.items() if any(is_shard(p, BATCH) for p in plan.produced(mark))}
 
 
@@ -118,9 +116,9 @@ class _JoinedBatch:
             return 1 if is_count else self._degrees[source]
         call = Call(node)
         if not self._rows.isdisjoint(call.operands):
-            if call.name in _SUMS or call.get("reduction") == 2:
+            if call.name in _SUMS or call.get("reduction") == TOTAL:
                 return 1
-            is_mean = call.name in ("mean", "var", "std") or call.get("reduction") == 1
+            is_mean = call.name in ("mean", "var", "std") or call.get("reduction") == MEAN
             return 0 if is_mean or call.name in _EXTREMES else None
         degrees: list[Any] = [self._degrees.get(each) for each in call.operands]
         if call.name in ("mul", "div"):

@@ -18,6 +18,9 @@ from spmd.ir.meta import Stage
 from spmd.ir.verify import Verifier
 from spmd.partition.cross_entropy import fuse_cross_entropy_backward
 from spmd.passes.context import Context, Pass
+from spmd.passes.fuse.attention import describe_masks, group_heads
+from spmd.passes.fuse.head import fuse_heads
+from spmd.passes.fuse.routing import fuse_routing
 from spmd.passes.lower.bind import bind_collectives
 from spmd.passes.lower.coalesce import coalesce_collectives
 from spmd.passes.lower.commit import place_commit, sink_update, write_back_early
@@ -58,6 +61,21 @@ graph_logger = logging.getLogger("spmd.graphs")
 _STAGES: dict[Pass, Stage] = {place_commit: Stage.COMMITTED, plan_memory: Stage.PLANNED}
 
 
+def fusing_passes() -> list[Pass]:
+    """These work in place on the captured graph, which may be partitioned more than once."""
+    return [
+        describe_masks,
+        group_heads,
+        fuse_routing,
+        fuse_heads,  # last: the copy that it keeps for `padding.py` must have the others' ops
+    ]
+
+
+def microbatching_passes() -> list[Pass]:
+    """These get a pipeline's partitioned graph, before it is taken apart into microbatches."""
+    return [join_heads]  # while the forward and backward passes are one graph
+
+
 def cutting_passes() -> list[Pass]:
     """These get a pipeline's graph of one microbatch, before its ops are dealt to the stages."""
     return [drop_aliases]  # an alias would hide which sums of gradients can share a total
@@ -83,8 +101,8 @@ def preparing_passes(target: Target) -> list[Pass]:
         overlap_routing,  # before the order of the gradients is noted
         size_heads,  # before anything that predicts memory
         order_gradients,  # before rewrites whose choices follow a rank's own shapes
-        fuse_cross_entropy_backward,
-        *target.rewrites,
+        fuse_cross_entropy_backward,  # after the bounds checks, as it drops an op that takes labels
+        *target.rewrites,  # after the passes above, which make products and drop aliases
         recompute_cheap_activations,  # after the rewrites, which change what is cheap
         split_collectives,  # once the compute that may go on beside them is in its place
         overlap_weight_gradients,  # last: it moves the products that the rewrites have left

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -125,11 +127,9 @@ def balance(weights: Sequence[int], stages: int) -> list[int]:
             found.append(stage)
         return found[::-1] if stage == 0 else None
 
-    low, high = max(weights), sum(weights)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if ends_under(middle) else (middle + 1, high)
-    return ends_under(low) or []
+    limits = range(sum(weights))
+    least = bisect.bisect_left(limits, True, max(weights), key=lambda n: bool(ends_under(n)))
+    return ends_under(least) or []
 
 
 def _even_out(stage_of: list[int], weights: Sequence[int], ranks: int) -> list[int]:
@@ -167,9 +167,9 @@ class Units:
 def weigh_units(gm: fx.GraphModule, stages: int) -> Units:
     cost = stage_weights(gm.graph)
     computed = [node for node in cost if node.op != "placeholder"]
-    by_module: dict[str, int] = {}
+    by_module = Counter[str]()
     for node in computed:
-        by_module[origin(node).module] = by_module.get(origin(node).module, 0) + cost[node]
+        by_module[origin(node).module] += cost[node]
     blocks = _blocks(gm, by_module, stages)
     lasts = {name.rpartition(".")[0]: name for name in blocks}.values()
     points = {*(("enter", name) for name in blocks), *(("exit", name) for name in lasts)}

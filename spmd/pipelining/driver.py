@@ -17,8 +17,7 @@ from spmd.ir import collectives
 from spmd.ir.effects import is_collective
 from spmd.partition import Partitioned
 from spmd.passes.context import Context
-from spmd.passes.manager import cutting_passes, run_passes
-from spmd.passes.optimise.heads import join_heads
+from spmd.passes.manager import cutting_passes, microbatching_passes, run_passes
 from spmd.pipelining import microbatches as micro
 from spmd.pipelining.cuts import Cuts, automatic_cuts, cuts_at, is_partial, named_points
 from spmd.pipelining.marks import SplitPoint
@@ -55,7 +54,7 @@ def cut_into_stages(
     if cuts.stages == 1:
         cuts = automatic_cuts(gm, stages, ranks, known)
 
-    join_heads(gm)  # while the forward and backward passes are one graph
+    run_passes(gm, microbatching_passes(), Context())
     mark_costly(gm.graph)
     micro.count_labels_first(gm.graph)
     if is_partial(gm) and not micro.batch_rows(gm.graph):  # it has not come to the batch

@@ -40,8 +40,7 @@ from spmd.partition.rng import shared_bernoulli
 from spmd.partition.routing import misrouted
 from spmd.partition.rule import Builder, Rule
 from spmd.partition.rules import builder_for
-from spmd.partition.rules.elementwise import pointwise
-from spmd.partition.rules.layers import NONE
+from spmd.partition.rules.elementwise import NONE, pointwise
 from spmd.partition.rules.shapes import along, except_for
 
 aten = torch.ops.aten

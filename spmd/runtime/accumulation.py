@@ -14,8 +14,7 @@ from spmd.modes import ParallelMode
 from spmd.modes.base import StrategyMode
 from spmd.partition.accumulation import accumulates
 from spmd.passes.context import Context, Pass
-from spmd.passes.fuse import FUSING_PASSES
-from spmd.passes.manager import run_passes
+from spmd.passes.manager import fusing_passes, run_passes
 from spmd.passes.optimise.overlap import selective_gather
 
 
@@ -44,7 +43,7 @@ def _needed(gm: fx.GraphModule, mode: Any) -> int:
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the real partitioning gives them
-        gm = StrategyMode.partition(mode, run_passes(gm, FUSING_PASSES, Context())).gm
+        gm = StrategyMode.partition(mode, run_passes(gm, fusing_passes(), Context())).gm
     output: Any = gm.graph.output_node()
     results = zip(output.args[0], output.meta["results"], strict=True)
     left = sum(output_bytes(value) for value, result in results if result.accumulating)

@@ -23,7 +23,6 @@ from spmd.comm.drain_collectives import Drain
 from spmd.modes import ParallelMode, Partitioned
 from spmd.passes import manager
 from spmd.passes.context import ChunkLogits, Context, Pass, Setting
-from spmd.passes.fuse import FUSING_PASSES
 from spmd.passes.lower.uploads import upload_asynchronously
 from spmd.passes.manager import copy_module, lower, optimise, run_passes
 from spmd.passes.memory.budget import build_within_budget
@@ -116,7 +115,7 @@ def partition_step(
     """
     _check_ddp(captured, mode)
     context = Context(chunking=options.chunking, tensor_plan=mode._tensor_plan())
-    gm = run_passes(captured.graph.gm, FUSING_PASSES, context)
+    gm = run_passes(captured.graph.gm, manager.fusing_passes(), context)
     stages = _current_stages(captured) if stages is None else stages
     gm.meta.update(joined_ranks=mode.joined_ranks, models=list(captured.modules), stages=stages)
     partitioned = mode.partition(gm)

@@ -6,7 +6,6 @@ By queries, they gather the keys and values, and each attends for a run of the q
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -20,13 +19,11 @@ from spmd.ir.nodes import ancestors
 from spmd.partition.axis import Axis
 from spmd.partition.call import Call
 from spmd.partition.context.tokens import causal_shard, is_at_least
-from spmd.partition.decompose import decompose
-from spmd.partition.emit import Emitter
+from spmd.partition.grouped_heads import has_too_few_key_heads, repeat_key_heads
 from spmd.partition.placement import ATTENTION, REPLICATE, Placement, Shard, local_shape
 from spmd.partition.plan import ShardedCall
 from spmd.partition.rule import Choice
 from spmd.partition.rules.attention import by_queries
-from spmd.partition.tensor.rewrites import with_repeated_heads
 
 
 def builds_dense_mask(node: fx.Node) -> bool:
@@ -48,11 +45,9 @@ def builds_dense_mask(node: fx.Node) -> bool:
 def repeat_shared_heads(graph: fx.Graph, count: int, tensor_ranks: int) -> None:
     """Repeats grouped keys and values just so often that the ranks can share their heads."""
     for call in map(Call, attention_nodes(graph)):
-        heads, shared = call["query"].shape[1], call["key"].shape[1]
-        ranks = count if heads % tensor_ranks else count * tensor_ranks
-        if shared > 1 and shared % ranks and not heads % ranks and not builds_dense_mask(call.node):
-            repeated = functools.partial(with_repeated_heads, call.op, math.lcm(shared, ranks))
-            decompose(call, Emitter(graph), repeated)
+        ranks = count if call["query"].shape[1] % tensor_ranks else count * tensor_ranks
+        if has_too_few_key_heads(call, ranks) and not builds_dense_mask(call.node):
+            repeat_key_heads(call, math.lcm(call["key"].shape[1], ranks))
 
 
 def _can_shift(call: Call) -> bool:

@@ -71,7 +71,7 @@ def unread_operands(call: Call) -> tuple[int, ...]:
     if takes_shape_only(call) or call.name in shapes.NEW or call.name == "sym_size":
         return (0,)
     if call.name.startswith("nll_loss") and "total_weight" in call.arguments:
-        return () if call["reduction"] == layers.MEAN else (4,)
+        return () if call["reduction"] == elementwise.MEAN else (4,)
     return ()
 
 

@@ -8,6 +8,8 @@ from typing import Any
 from spmd.partition.call import Call
 from spmd.partition.rule import Builder, Rule, rule
 
+NONE, MEAN, TOTAL = range(3)  # the values of a loss's `reduction`
+
 
 def pointwise(**options: Any) -> Builder:
     def build(call: Call) -> Rule:
@@ -43,7 +45,7 @@ def _masked_fill(call: Call) -> Rule | None:
 
 def _unreduced_loss(call: Call) -> Rule | None:
     """A loss that reduces is decomposed into this form and a sum."""
-    if call["reduction"] != 0:
+    if call["reduction"] != NONE:
         return None
     return pointwise(linear_in=(0,) if call.name.endswith("backward") else ())(call)
 

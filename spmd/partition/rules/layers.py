@@ -6,10 +6,9 @@ from spmd.ir.calls import body_of
 from spmd.ir.extents import Shape, product, scaled
 from spmd.partition.call import Call
 from spmd.partition.rule import Builder, Factors, Rule, needing_elements, parse, rule
+from spmd.partition.rules.elementwise import MEAN, NONE
 from spmd.partition.rules.head import head_rule
 from spmd.partition.rules.shapes import except_for
-
-NONE, MEAN, TOTAL = range(3)  # the values of a loss's `reduction`
 
 
 def _spatial(ndim: int, linear: bool, shape_argument: str | None = None) -> Builder:

@@ -10,15 +10,18 @@ from dataclasses import replace
 from torch import fx
 
 from spmd.errors import PartitionError
+from spmd.ir.attention import attention_nodes
+from spmd.ir.blocks import any_block
 from spmd.ir.extents import shape_of
 from spmd.partition.axis import Axis, Policy, tensor_axis
+from spmd.partition.call import Call
 from spmd.partition.cross_entropy import fuse_split_cross_entropy
+from spmd.partition.grouped_heads import has_too_few_key_heads, repeat_key_heads
 from spmd.partition.io_specs import stay_policy
 from spmd.partition.placement import Shard, stationary
 from spmd.partition.propagate import Hints
 from spmd.partition.tensor.regions import Region, even_split, region_of
-from spmd.partition.tensor.rewrites import repeat_grouped_heads
-from spmd.partition.tensor.user_plan import any_block, planned_dims
+from spmd.partition.tensor.user_plan import planned_dims
 from spmd.partition.tensor.weights import Use, Weights
 
 _NOTABLE = 0.02  # the share of all parameters from which those left whole are worth a warning
@@ -37,7 +40,9 @@ def search(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Hints
             planned_dims(Weights(graph), options.plan)  # one rank refuses what several would
         return axes, Hints()
     axis = axes[index]
-    repeat_grouped_heads(graph, axis.size)
+    for call in map(Call, attention_nodes(graph)):
+        if has_too_few_key_heads(call, axis.size):
+            repeat_key_heads(call, call["query"].shape[1])
     weights = Weights(graph)
     placed: dict[fx.Node, Shard | None] = {}  # the parameters that are DTensors already
     for node in weights.parameters:

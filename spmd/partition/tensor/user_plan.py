@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from torch import fx
 
 from spmd.errors import PartitionError
+from spmd.ir.blocks import any_block
 from spmd.partition.axis import LayerSplit
 from spmd.partition.call import origin
 from spmd.partition.tensor.weights import Weights, is_forward
@@ -69,11 +69,6 @@ def _dim_for(weights: Weights, node: fx.Node, split: LayerSplit, path: str) -> i
     here = [(d, use) for d, use in uses if f"{origin(use.node).module}.".startswith(f"{path}.")]
     # The last such dimension, as a stack of matrices has its own before it.
     return max((dim for dim, use in here or uses if use.split == split), default=None)
-
-
-def any_block(text: str) -> str:
-    """Puts `*` for the index of a repeated block in the paths, as in "layers.*.mlp"."""
-    return re.sub(r"(?<=\w\.)\d+(?=\.)", "*", text)
 
 
 def _no_match(pattern: str, paths: Iterable[str]) -> str:

@@ -15,7 +15,7 @@ from spmd.ir import Role, head, role_of
 from spmd.ir.extents import extent, product, shape_of
 from spmd.ir.nodes import ancestors, is_full_of, look_through, permutation
 from spmd.partition.call import Call, origin
-from spmd.partition.rules.layers import MEAN, NONE
+from spmd.partition.rules.elementwise import MEAN, NONE
 from spmd.partition.rules.shapes import dims_of
 from spmd.passes.fuse.head_rows import Path, Permutation, Slice, Value, is_constant
 from spmd.passes.fuse.head_terms import Algebra, Terms, require

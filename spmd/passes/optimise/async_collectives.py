@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from spmd.ir import collectives
-from spmd.ir.blocks import block
+from spmd.ir.blocks import block_or_module
 from spmd.ir.effects import Effects, is_collective
 from spmd.ir.nodes import meta_of, phase
 from spmd.ir.rewriting import emitter, has_values
@@ -28,7 +28,7 @@ def _can_pass(other: fx.Node, node: fx.Node, effects: Effects) -> bool:
     if not effects.is_free(other) or phase(other) != phase(node):
         return False
     origins = [each.meta.get("origin") for each in (other, node)]
-    return all(origins) and len({block(o.module) or o.module for o in origins if o}) == 1
+    return all(origins) and len({block_or_module(o.module) for o in origins if o}) == 1
 
 
 def start_early(node: fx.Node, effects: Effects) -> None:

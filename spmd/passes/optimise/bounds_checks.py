@@ -24,6 +24,7 @@ from spmd.ir.head import NO_LABEL, Head, head
 from spmd.ir.nodes import ancestors, calls_of, look_through, packet
 from spmd.ir.routing import expert_lookup
 from spmd.ir.sizes import SizeNodes, expression
+from spmd.passes.context import Context
 
 aten = torch.ops.aten
 
@@ -134,7 +135,7 @@ def from_inputs(graph: fx.Graph) -> set[fx.Node]:
     return found
 
 
-def add_bounds_checks(gm: fx.GraphModule, context: Any = None) -> None:
+def add_bounds_checks(gm: fx.GraphModule, context: Context) -> None:
     """Checks each index once, before its first use."""
     graph, seen = gm.graph, set()
     found = [(n, check) for n in graph.nodes if packet(n) for check in _checks(n)]

@@ -11,6 +11,7 @@ from spmd.ir.blocks import block
 from spmd.ir.effects import Effects
 from spmd.ir.nodes import group_by, is_widening_cast, look_through, packet, phase, remake_inputs
 from spmd.ir.rewriting import erase_unused, has_values
+from spmd.passes.context import Context
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def _viewed(node: fx.Node) -> fx.Node:
     return look_through(node, lambda each: _is_in(each, _VIEWS))
 
 
-def recompute_cheap_activations(gm: fx.GraphModule, context: Any) -> None:
+def recompute_cheap_activations(gm: fx.GraphModule, context: Context) -> None:
     """Drops each activation that pointwise ops can make from others that its block keeps anyway.
 
     Each block is taken alone, so that alike blocks stay alike and read only their own parameters.

@@ -10,9 +10,10 @@ from torch import fx
 
 from spmd.ir.effects import Effects, drop_dead_nodes, is_collective
 from spmd.ir.nodes import insert_op, phase
+from spmd.passes.context import Context
 
 
-def dedup_collectives(gm: fx.GraphModule, context: Any = None) -> None:
+def dedup_collectives(gm: fx.GraphModule, context: Context) -> None:
     """Merge collectives, and their waits, that have the same arguments and equal inputs."""
     graph = gm.graph
     effects = Effects(graph)

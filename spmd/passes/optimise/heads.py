@@ -45,7 +45,7 @@ _KEEP_SUPPORT += ("masked_fill", "expand", "select", "slice", "slice_scatter", "
 _KEEP_SUPPORT += ("select_backward", "slice_backward")
 
 
-def join_heads(gm: fx.GraphModule, context: Any = None) -> None:
+def join_heads(gm: fx.GraphModule, context: Context) -> None:
     nodes = [node for node in calls_of(gm.graph, head) if "joined" not in node.meta]
     for node in nodes:
         node.meta["joined"] = True

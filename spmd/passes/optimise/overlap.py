@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import fx
 
-from spmd.ir.blocks import block
+from spmd.ir.blocks import block_or_module
 from spmd.ir.collectives import Communication, communications
 from spmd.ir.effects import Effects
 from spmd.ir.nodes import even_bytes, finished, phase
@@ -104,10 +104,10 @@ def _gathers_by_block(gm: fx.GraphModule) -> list[list[Communication]]:
     blocks: dict[str, list[Communication]] = {}
     for node in gm.graph.nodes:
         if node not in gathered and "origin" in node.meta:
-            module = node.meta["origin"].module
+            name = block_or_module(node.meta["origin"].module)
             for gather in (g for arg in node.all_input_nodes for g in gathered.get(arg, ())):
                 if gather in gathers:
-                    blocks.setdefault(block(module) or module, []).append(gathers.pop(gather))
+                    blocks.setdefault(name, []).append(gathers.pop(gather))
     return list(blocks.values())
 
 

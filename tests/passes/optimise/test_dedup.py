@@ -2,6 +2,7 @@ import torch
 import torch.distributed as dist
 
 from spmd.ir import collectives
+from spmd.passes.context import Context
 from spmd.passes.optimise.dedup import dedup_collectives
 from tests.passes.graphs import all_reduce, randn, trace
 
@@ -12,7 +13,7 @@ def all_reduces_left(fn):
     gm = trace(lambda _, x: fn(x), [], x)
     torch.manual_seed(dist.get_rank())
     expected = gm(x.clone())
-    dedup_collectives(gm)
+    dedup_collectives(gm, Context())
     torch.manual_seed(dist.get_rank())
     outputs = gm(x.clone())
     torch.testing.assert_close(outputs, expected, rtol=0, atol=0)

@@ -155,7 +155,7 @@ def _local(labels: list[Tensor], h: Head) -> tuple[Any, Any]:
 
 
 def _rows_that_matter(h: Head, target: Target) -> Tensor | None:
-    """None for all of them. Elsewhere than on the host, counting them would stall the device."""
+    """The indices of the rows to compute, or None for all. Counting them would stall a GPU."""
     if target.is_asynchronous or (h.needed is None and "statistics" in h.results):
         return None
     matters = ~h.x.sum(1).isfinite()  # such a row spoils the gradients, though it is ignored

@@ -37,7 +37,7 @@ def _is_view(node: fx.Node) -> bool:
 
 
 def _symbol(node: fx.Node) -> Any:
-    """That of the rows which the node makes, if it can be compiled."""
+    """The symbol for the number of rows that the node makes, or None if it cannot be compiled."""
     if not is_aten(node.target) or mutates(node.target) or node.meta.get("eager"):
         return None
     value, given = node.meta.get("val"), [each.meta.get("val") for each in node.all_input_nodes]

@@ -17,8 +17,8 @@ from spmd.ir.routing import new_grouped
 from spmd.state.offload_store import Store
 
 Rewrite = Callable[[fx.GraphModule, Any], fx.GraphModule | None]  # a pass, given its context
-Sweep = Callable[..., torch.Tensor | None]
-MultiTensor = Callable[[Sequence[tuple[list[int], int]]], Sweep]
+Launch = Callable[..., torch.Tensor | None]
+MultiTensor = Callable[[Sequence[tuple[list[int], int]]], Launch]
 
 
 class DeviceGraph(Protocol):

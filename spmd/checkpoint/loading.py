@@ -19,7 +19,7 @@ from spmd.checkpoint.background import finish_last
 from spmd.checkpoint.objects import (
     StrPath,
     checked_arguments,
-    kind_of,
+    object_kind,
     parameter_names,
     require_same,
     set_random_state,
@@ -27,7 +27,7 @@ from spmd.checkpoint.objects import (
     state_of,
 )
 from spmd.checkpoint.reading import Checkpoint
-from spmd.checkpoint.weights import Weights, check_shape, hooked_modules, listed, overwrite
+from spmd.checkpoint.weights import WeightLoader, check_shape, hooked_modules, listed, overwrite
 from spmd.comm import Channel, signals
 from spmd.comm.deferred import arrive
 from spmd.errors import CheckpointError
@@ -148,7 +148,7 @@ class _Loader:
         # Hooks must run once, on the whole state. Without them `others` can be tried, and undone.
         hooked = hooked_modules(model)
         later = others if hooked else {}
-        weights = Weights(self._control, name, model, list(found.values()), hooked, later)
+        weights = WeightLoader(self._control, name, model, list(found.values()), hooked, later)
         self.fills.append(weights.apply)
 
         def load_others(undo: contextlib.ExitStack) -> None:
@@ -272,7 +272,7 @@ class _Loader:
     def value(self, name: str, given: Any) -> Any:
         value = self.decode(self.own(name), given)
         tensors = isinstance(given, Tensor) and isinstance(value, Tensor)
-        if tensors and kind_of(given) == "parameter":
+        if tensors and object_kind(given) == "parameter":
             check_shape(name, given, value.shape, self._saved.path)
         if tensors and given.shape == value.shape:
             self.fills.append(lambda: given.detach().copy_(value))
@@ -312,7 +312,7 @@ def load(
                     )
                 kind = saved.objects[name]["kind"]
                 either = isinstance(value, Tensor) and kind in ("parameter", "value")
-                if kind != kind_of(value) and not either:
+                if kind != object_kind(value) and not either:
                     raise CheckpointError(
                         f"{name!r} was saved in {saved.path} as a {kind} object "
                         f"({saved.objects[name]['class']}), but is now {type(value).__name__}."

@@ -39,11 +39,13 @@ def checked_arguments(control: Channel, activity: str, path: StrPath, objects: A
         raise ValueError("path is empty: name the checkpoint's folder.")
     folder = Path(path).expanduser().resolve()
     require_same(control, activity, "path", str(folder))
-    require_same(control, activity, "objects", {name: kind_of(objects[name]) for name in objects})
+    require_same(
+        control, activity, "objects", {name: object_kind(objects[name]) for name in objects}
+    )
     return folder
 
 
-def kind_of(value: Any) -> str:
+def object_kind(value: Any) -> str:
     if isinstance(value, nn.Module):
         return "module"
     if isinstance(value, Optimizer):

@@ -17,7 +17,7 @@ from spmd.checkpoint.conversions import is_transformers, keep_in_float32, under_
 from spmd.checkpoint.locating import locate
 from spmd.checkpoint.objects import StrPath
 from spmd.checkpoint.ties import untie
-from spmd.checkpoint.weights import Weights, check_shape, hooked_modules, listed
+from spmd.checkpoint.weights import WeightLoader, check_shape, hooked_modules, listed
 from spmd.comm import Channel, name_ranks, signals
 from spmd.comm.deferred import arrive
 from spmd.errors import CheckpointError, RankError
@@ -148,7 +148,7 @@ def load_pretrained(
             generation = _generation_config(model, published.generation_config)
             # from_pretrained runs no hooks
             hooked = [] if is_transformers(model) else hooked_modules(model)
-            weights = Weights(control, "model", model, list(found.values()), hooked, others)
+            weights = WeightLoader(control, "model", model, list(found.values()), hooked, others)
         undo.pop_all()
     with control.together(_ACTIVITY), torch.no_grad():
         weights.apply()

@@ -39,9 +39,9 @@ class Checkpoint:
     def __deepcopy__(self, memo: dict[int, Any]) -> Checkpoint:
         return self
 
-    def tensor(self, key: str) -> Saved:
+    def tensor(self, key: str) -> SavedTensor:
         dtype, shape = self._tensors[key]
-        return Saved(self, key, files.DTYPES[dtype], tuple(shape))
+        return SavedTensor(self, key, files.DTYPES[dtype], tuple(shape))
 
     def verify(self, keys: set[str]) -> None:
         """Checks this rank's share of those tensors. Between them, the ranks check every file."""
@@ -77,7 +77,7 @@ class Checkpoint:
                 seen = len(self._chunks[key])
 
 
-class Saved(NamedTuple):
+class SavedTensor(NamedTuple):
     """A tensor of a checkpoint, in the chunks that its ranks held."""
 
     checkpoint: Checkpoint

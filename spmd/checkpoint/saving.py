@@ -20,7 +20,7 @@ from spmd.checkpoint.background import finish_last, in_background
 from spmd.checkpoint.objects import (
     StrPath,
     checked_arguments,
-    kind_of,
+    object_kind,
     parameter_names,
     random_state,
     state_of,
@@ -44,7 +44,9 @@ class _Snapshot:
         self._own: dict[str, Tensor] = {}  # this rank's alone
         self._keys: dict[int, str] = {}
         self.writers: set[int] = set()  # the ranks that write what this one holds
-        self._slots = sources.slots(each for each in objects.values() if kind_of(each) == "module")
+        self._slots = sources.slots(
+            each for each in objects.values() if object_kind(each) == "module"
+        )
         self._names = parameter_names(objects)
         described = {name: self._describe(name, objects[name]) for name in sorted(objects)}
         self.contents = {"objects": described, "random": self._per_rank("random", random_state())}
@@ -129,7 +131,7 @@ class _Snapshot:
         return {"groups": groups, "rest": values.encode(rest, name, self._share)}
 
     def _describe(self, name: str, value: Any) -> dict[str, Any]:
-        kind = kind_of(value)
+        kind = object_kind(value)
         head = {"kind": kind, "class": type(value).__name__}
         if isinstance(value, nn.Module):
             items = value.state_dict(keep_vars=True).items()

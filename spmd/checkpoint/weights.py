@@ -44,7 +44,7 @@ def hooked_modules(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if has_load_hooks(module)]
 
 
-class Weights:
+class WeightLoader:
     """A change to a model, prepared first so that applying it can only fail on I/O or in a hook.
 
     `others`, and the tensors of the `hooked` modules, go through the model's `load_state_dict`.

@@ -23,8 +23,8 @@ from spmd.partition.placement import (
     Partial,
     Placement,
     Shard,
-    communicates,
     is_shard,
+    needs_collective,
 )
 from spmd.partition.plan import ShardedCall
 from spmd.partition.rule import Choice
@@ -113,7 +113,7 @@ class Chooser:
         phase, sent, kept = origin(call.node).phase, 0, 0
         for i in call.read:
             placement = has.get(i, REPLICATE)
-            if communicates(placement, choice.inputs[i]):
+            if needs_collective(placement, choice.inputs[i]):
                 sent += 1 if i in whole else _collective_cost(call.inputs[i])
             elif isinstance(placement, Partial):
                 kept += elements(call.inputs[i])

@@ -30,9 +30,9 @@ from spmd.partition.plan import ShardingPlan
 from spmd.partition.propagate import propagate
 from spmd.partition.ragged import ragged_problem
 from spmd.partition.refine import refine
-from spmd.partition.reshard import lower, reshard
+from spmd.partition.reshard import lower_reshards, reshard
 from spmd.partition.routing import place_experts, settle_routes
-from spmd.partition.tensor.search import search
+from spmd.partition.tensor.search import choose_split_weights
 from spmd.partition.user_collectives import settle_user_collectives
 
 
@@ -58,7 +58,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     settle_user_collectives(graph, axes)
     _share_eager_results(graph, axes)
     sequences = find_sequences(graph, axes, "is_prefix" in gm.meta)
-    axes, hints = search(graph, place_experts(gm, axes))
+    axes, hints = choose_split_weights(graph, place_experts(gm, axes))
     hints.sequences = sequences
     is_whole = gm.meta.get("whole_gradients") or "is_aligned" in gm.meta
     scattered = frozenset() if is_whole else fully_sharded(graph, axes)
@@ -69,7 +69,7 @@ def partition(gm: fx.GraphModule, axes: Sequence[Axis]) -> Partitioned:
     local = localize(plan)
     nodes = calls_of(local, reshard)
     reshards = [(node.meta["reshard"], user_line(node)) for node in nodes]
-    lower(local, axes)
+    lower_reshards(local, axes)
     for name, node in plan.fallbacks.items():
         if group_of(node):  # the user has asked for whole values
             continue

@@ -30,10 +30,10 @@ from spmd.partition.placement import (
     Placements,
     Shard,
     Unsharded,
-    communicates,
     consistent,
     is_shard,
     local_shape,
+    needs_collective,
     shards,
     with_placement,
 )
@@ -177,7 +177,9 @@ class _Localizer:
 
     def _purpose(self, value: fx.Node, source: Placements, target: Placements) -> str:
         """What a reshard of the value moves, which tells later passes how to schedule it."""
-        moved = [has for has, wants in zip(source, target, strict=True) if communicates(has, wants)]
+        moved = [
+            has for has, wants in zip(source, target, strict=True) if needs_collective(has, wants)
+        ]
         if not all(isinstance(has, Shard) and has.kind is not BATCH for has in moved):
             return "activation"
         written = (
@@ -357,7 +359,7 @@ def _check_dense(call: ShardedCall) -> None:
 def _distance(source: Placements, target: Placements) -> tuple[int, bool]:
     """The number of collectives. Gathering a scattered sum is half the work of reducing again."""
     has_tokens = any(is_shard(each, SEQUENCE) for each in source)
-    return sum(map(communicates, source, target)), not has_tokens
+    return sum(map(needs_collective, source, target)), not has_tokens
 
 
 def _is_parameter(node: Any) -> bool:

@@ -22,7 +22,7 @@ _TIES = 1 << 48
 
 
 def values_to_reduce(plan: ShardingPlan, nodes: Sequence[fx.Node], axis: int) -> list[fx.Node]:
-    """`plan` keeps each partial sum among `nodes` unreduced for as long as it can."""
+    """The partial sums to reduce. In `plan`, each stays unreduced for as long as it can."""
     # A value is an edge from (value, "in") to (value, "out"). Other edges have no capacity limit.
     network = nx.DiGraph()
     network.add_nodes_from(["source", "sink"])
@@ -57,8 +57,11 @@ def values_to_reduce(plan: ShardingPlan, nodes: Sequence[fx.Node], axis: int) ->
 
 
 def _cost(value: fx.Node, is_gradient: bool) -> int:
-    """Of one reduction. Groups with different batch sizes must cut alike, so an activation's size
-    only breaks ties. Gradients share a bucket, and so start cheaper."""
+    """The cost of reducing the value.
+
+    Groups with different batch sizes must cut alike, so an activation's size only breaks ties.
+    Gradients share a bucket, and so start cheaper.
+    """
     size = elements(value.meta["val"])
     return (_ACTIVATION // 4 + size) * _TIES if is_gradient else _ACTIVATION * _TIES + size
 

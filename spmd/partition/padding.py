@@ -52,7 +52,7 @@ _KEEP_ZEROS = {"neg", "abs", "pow", "sqrt", "relu", "tanh", "div", "sum", "_to_c
 
 
 def padding_problem(graph: fx.Graph, symbols: set[sympy.Symbol]) -> str | None:
-    """`symbols` are the lengths that differ between ranks."""
+    """Why more padding would change the result, or None. `symbols` are the padded lengths."""
     analysis = _Analysis(symbols)
     for node in graph.nodes:
         if problem := analysis.visit(node):

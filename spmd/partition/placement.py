@@ -140,7 +140,7 @@ def local_shape(shape: Shape, placements: Placements, axes: Sequence[Axis]) -> S
     return tuple(local)
 
 
-def communicates(source: Placement, target: Placement) -> bool:
+def needs_collective(source: Placement, target: Placement) -> bool:
     return not isinstance(source, Unsharded) and source != target and not pads(source, target)
 
 

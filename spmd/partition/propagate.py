@@ -42,10 +42,10 @@ from spmd.partition.placement import (
     Placement,
     Placements,
     Shard,
-    communicates,
     consistent,
     even_sizes,
     is_shard,
+    needs_collective,
     shards,
     with_placement,
 )
@@ -364,7 +364,7 @@ class _Propagator:
         if current == wanted:
             return
         for axis, (has, wants) in enumerate(zip(current, wanted, strict=True)):
-            if wants is not REPLICATE or not communicates(has, wants):
+            if wants is not REPLICATE or not needs_collective(has, wants):
                 continue
             self._whole.add((value, axis))
             if self._tokens and axis == self._io.context_axis and is_shard(has, BATCH):

@@ -27,7 +27,7 @@ def ragged_problem(
     reshards: Sequence[tuple[Reshard, str]],
     symbols: set[sympy.Symbol],
 ) -> str | None:
-    """`reshards` has each one with the user's line."""
+    """Why `symbols` may not differ between ranks, or None. Each reshard has the user's line."""
     joined = joined_axes(plan.io.axes)
     if not joined or not symbols:
         return None

@@ -26,8 +26,8 @@ from spmd.partition.placement import (
     Placements,
     Shard,
     Unsharded,
-    communicates,
     local_shape,
+    needs_collective,
     pads,
     shards,
     with_placement,
@@ -51,10 +51,10 @@ class Reshard:
     owner: str | None = None  # the state that it moves, or whose gradient
 
     def crosses(self, axis: int) -> bool:
-        return axis in self.from_first or communicates(self.source[axis], self.target[axis])
+        return axis in self.from_first or needs_collective(self.source[axis], self.target[axis])
 
 
-def lower(graph: fx.Graph, axes: Sequence[Axis]) -> None:
+def lower_reshards(graph: fx.Graph, axes: Sequence[Axis]) -> None:
     """Replaces each `reshard` with collectives, slices and pads."""
     emitter = Emitter(graph)
     for node in calls_of(graph, reshard):

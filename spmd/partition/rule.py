@@ -43,8 +43,8 @@ class Lookup(NamedTuple):
     added: int | None = None  # None if the op reads
 
 
-class Span(NamedTuple):
-    """An op that cuts or joins along `dim`, so that a piece lies at `start` in the whole."""
+class Offset(NamedTuple):
+    """For an op that cuts or joins along `dim`: where its piece starts in the whole."""
 
     dim: int
     start: int = 0
@@ -73,7 +73,7 @@ class Rule:
     local_arguments: Callable[[list[Shape]], dict[str, Any]] | None = None
     local_op: Any = None
     lookup: Lookup | None = None
-    span: Span | None = None
+    offset: Offset | None = None
     multiple: int = 1  # of which each shard's length must be one
 
     def from_input(self, call: Call, operand: int, shard: Shard) -> Choice | None:
@@ -92,10 +92,10 @@ class Rule:
 
     def by_blocks(self, call: Call, shape: Shape, shard: Shard) -> Choice | None:
         """How the op runs if it moves whole blocks of that shard, as of a fused weight's output."""
-        if self.span is None or self.span.dim != shard.dim or shard.kind is not STATIONARY:
+        if self.offset is None or self.offset.dim != shard.dim or shard.kind is not STATIONARY:
             return None
         block = quotient(shape[shard.dim], shard.blocks)
-        if quotient(self.span.start, block) is None:
+        if quotient(self.offset.start, block) is None:
             return None
         placements: list[Placement] = []
         for each in (*call.input_shapes, *call.output_shapes):

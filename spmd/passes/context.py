@@ -78,7 +78,7 @@ class Loop(Protocol):
 
 @dataclass
 class Setting:
-    """What the step knows of a program beyond its graph."""
+    """What the runtime tells the passes about a program, beyond its graph."""
 
     profiler: Profiler | None = None
     store: Store | None = None

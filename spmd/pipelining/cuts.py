@@ -15,7 +15,7 @@ from spmd.cost.model import stage_weights
 from spmd.errors import PartitionError
 from spmd.ir.blocks import light_blocks
 from spmd.partition.call import origin
-from spmd.pipelining.marks import SplitPoint, hint
+from spmd.pipelining.marks import SplitPoint, nearest_names
 
 Point = tuple[str, str]  # the kind of an event, and its module
 
@@ -53,7 +53,7 @@ def is_partial(gm: fx.GraphModule) -> bool:
 
 
 def cuts_at(gm: fx.GraphModule, points: Collection[Point], marks: bool = True) -> Cuts:
-    """A model that is called again passes through the same stages again."""
+    """Cuts at the points and the marks. A model that is called again repeats its stages."""
     owners = _owners(gm.graph)
     by_tick, stage = [0], 0
     started: dict[str, int] = {}
@@ -71,7 +71,7 @@ def cuts_at(gm: fx.GraphModule, points: Collection[Point], marks: bool = True) -
 
 
 def named_points(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> list[Point]:
-    """A name counts from the model, or from the step's argument."""
+    """The events that `split_spec` names, from the model's root or from the step's argument."""
     called = list(dict.fromkeys(e.module for e in gm.meta["timeline"] if e.kind == "enter"))
     roots = [f"{root}." for root in gm.meta["models"]]
     points = []
@@ -84,7 +84,7 @@ def named_points(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> list[Poi
             names = [m.removeprefix(root) for root in roots for m in called if m.startswith(root)]
             raise PartitionError(
                 f"`split_spec` names {name!r}, but the step calls no such module."
-                + hint(name, names)
+                + nearest_names(name, names)
             )
         # A list is never called itself, so its first or last member stands for it.
         depth = min(module.count(".") for module in found)
@@ -186,7 +186,7 @@ def weigh_units(gm: fx.GraphModule, stages: int) -> Units:
 
 
 def automatic_cuts(gm: fx.GraphModule, stages: int, ranks: int, known: Mapping[str, int]) -> Cuts:
-    """`known` has the stages that hold parameters already. If that is all of them, they stay."""
+    """Balances the stages. If `known` gives every parameter a stage already, they stay there."""
     units, names = weigh_units(gm, stages), _parameters(gm.graph)
     count = min(len(units.blocks), len(set(units.uses.values())))
     if units.uses and all(names[node] in known for node in units.uses):

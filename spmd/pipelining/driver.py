@@ -21,7 +21,7 @@ from spmd.passes.manager import cutting_passes, microbatching_passes, run_passes
 from spmd.pipelining import microbatches as micro
 from spmd.pipelining.cuts import Cuts, automatic_cuts, cuts_at, is_partial, named_points
 from spmd.pipelining.marks import SplitPoint
-from spmd.pipelining.places import Placement
+from spmd.pipelining.places import StageAssignment
 from spmd.pipelining.program import Pipeline, stage
 
 _MICROBATCHES_PER_RANK = 4  # by default; a rank then waits for less than a fifth of the step
@@ -66,7 +66,7 @@ def cut_into_stages(
     scattered = partitioned.scattered if len(sizes) > 1 else frozenset()
     for size, graph in graphs.items():
         run_passes(graph_module(graph), cutting_passes(), Context())
-        placements[size] = Placement(
+        placements[size] = StageAssignment(
             graph, cuts, stages, ranks, known, is_foreign, splits, scattered
         )
     group, peers = mesh.get_group(dim).group_name, groups_along(mesh, others)
@@ -109,7 +109,7 @@ def _microbatches(
             "  Pass a larger batch, or leave `microbatches` out to have it follow the batch."
         )
     if count > 1:
-        sizes = micro.even_sizes(rows, count)
+        sizes = micro.microbatch_sizes(rows, count)
         try:
             parts = micro.Microbatches(graph, sizes)
             return sizes, {size: parts.graph(size) for size in dict.fromkeys(sizes)}

@@ -15,7 +15,7 @@ from spmd import ir
 from spmd._torch.shapes import largest
 from spmd.comm import channel
 from spmd.cost.memory import Memory, alias_root, output_bytes
-from spmd.pipelining.messages import Link, Pending, Sizes, Spec
+from spmd.pipelining.messages import Link, Pending, Sizes, TensorMeta
 from spmd.pipelining.microbatches import Combine
 from spmd.pipelining.pieces import Key, Piece, StageGraph
 from spmd.pipelining.places import Kind, Place
@@ -24,13 +24,13 @@ from spmd.pipelining.totals import Totals
 
 
 @dataclass
-class Shares:
-    """What depends on a microbatch's number of rows."""
+class MicrobatchProgram:
+    """A rank's graphs and messages for microbatches of one size."""
 
     graphs: list[StageGraph] = field(default_factory=list)
     pieces: dict[Place, Piece] = field(default_factory=dict)  # of those, once they are lowered
     # What a place makes for a rank.
-    parcels: dict[tuple[Place, int], dict[Key, Spec]] = field(default_factory=dict)
+    parcels: dict[tuple[Place, int], dict[Key, TensorMeta]] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Loop:
     totals: Totals
     sizes: Sizes  # those of the present call, shared with the transfers that follow
     instructions: list[Instruction]
-    microbatches: list[tuple[int, Shares]]  # each with its first row
+    microbatches: list[tuple[int, MicrobatchProgram]]  # each with its first row
     first_row: Key
     repeated: set[Key]  # the values that each microbatch has its own of
     combined: dict[Key, Combine]
@@ -58,16 +58,16 @@ class Loop:
         return self
 
     @property
-    def _distinct(self) -> list[Shares]:
-        return list({id(shares): shares for _, shares in self.microbatches}.values())
+    def _distinct(self) -> list[MicrobatchProgram]:
+        return list({id(program): program for _, program in self.microbatches}.values())
 
     @property
     def pieces(self) -> list[Piece]:
-        return [piece for shares in self._distinct for piece in shares.pieces.values()]
+        return [piece for program in self._distinct for piece in program.pieces.values()]
 
     def graphs(self, with_strides: bool) -> list[fx.GraphModule]:
         """The graphs for the passes: the setup's, then one for each size of microbatch."""
-        graphs = [each for shares in self._distinct for each in shares.graphs]
+        graphs = [each for program in self._distinct for each in program.graphs]
         made: dict[Any, Any] = {}
         seen: dict[Any, Any] = {}
         for each in graphs if with_strides else ():
@@ -77,10 +77,10 @@ class Loop:
     def load(self, graphs: Sequence[fx.GraphModule], merges: bool) -> None:
         """Takes its pieces from what the passes have made of `graphs()`."""
         given = iter(graphs)
-        for shares in self._distinct:
-            shares.pieces = {}
-            for each in shares.graphs:
-                shares.pieces |= each.split(next(given), self.totals, merges)
+        for program in self._distinct:
+            program.pieces = {}
+            for each in program.graphs:
+                program.pieces |= each.split(next(given), self.totals, merges)
         vars(self).pop("steps", None)
 
     @functools.cached_property
@@ -90,18 +90,18 @@ class Loop:
         most: Counter[int] = Counter()
         for verb, task in self.instructions:
             if verb == "run" and isinstance(task, Task) and task.place.kind.repeats:
-                graph, stage = self.shares(task).graphs[-1], task.place.stage
+                graph, stage = self.program(task).graphs[-1], task.place.stage
                 last = max(place for place in graph.places if place.stage == stage)
                 held[id(graph), stage] += task.place.kind is Kind.FORWARD
                 most[id(graph)] = max(most[id(graph)], held[id(graph), stage])
                 held[id(graph), stage] -= task.place == last
-        return [most[id(each)] for shares in self._distinct for each in shares.graphs]
+        return [most[id(each)] for program in self._distinct for each in program.graphs]
 
-    def shares(self, task: Task) -> Shares:
+    def program(self, task: Task) -> MicrobatchProgram:
         return self.microbatches[task.microbatch or 0][1]
 
-    def parcel(self, message: Message) -> dict[Key, Spec]:
-        return self.shares(message.source).parcels[message.source.place, message.rank]
+    def parcel(self, message: Message) -> dict[Key, TensorMeta]:
+        return self.program(message.source).parcels[message.source.place, message.rank]
 
     def _names(self, keys: Any, task: Task) -> list[tuple[Key, int | None]]:
         """A key that is text names what a microbatch passes from one of its pieces to another."""
@@ -122,7 +122,7 @@ class Loop:
                 reads, makes = names * (verb == "send"), names * (verb == "receive")
             elif what.place.kind is Kind.COLLECT:
                 makes = self._names(self.combined, what)
-            elif piece := self.shares(what).pieces.get(what.place):
+            elif piece := self.program(what).pieces.get(what.place):
                 reads, makes = self._names(piece.inputs, what), self._names(piece.outputs, what)
             else:
                 continue
@@ -165,7 +165,7 @@ class Loop:
                     alive[what] = what, sum(n for k, n in nbytes.items() if k not in self.inputs)
                 else:
                     made, ends = [*zip(makes, nbytes.values(), strict=False)], [*ends, what]
-            elif piece := self.shares(what).pieces.get(what.place):
+            elif piece := self.program(what).pieces.get(what.place):
                 outputs: Any = piece.gm.graph.output_node().args[0]
                 given = dict(zip(ir.placeholders(piece.gm.graph), reads, strict=True))
                 for node in map(alias_root, outputs):  # views share the memory of what they view
@@ -185,7 +185,7 @@ class Loop:
     def _compute(self, task: Task, args: list[Any], sizes: Sizes) -> Sequence[Any]:
         if task.place.kind is Kind.COLLECT:
             return [self.totals.take(key, how, sizes) for key, how in self.combined.items()]
-        return self.shares(task).pieces[task.place].run(*args)
+        return self.program(task).pieces[task.place].run(*args)
 
     def __call__(self, *args: Any) -> list[Tensor]:
         values: dict[Any, Any] = {
@@ -203,7 +203,7 @@ class Loop:
         for verb, what, reads, makes, ends in self.steps:
             made: Sequence[Any] = ()
             if verb == "run":
-                piece = self.shares(what).pieces.get(what.place)
+                piece = self.program(what).pieces.get(what.place)
                 if piece is not None:
                     piece.drain.reset(counts.setdefault(what.microbatch, {}))
                 try:

@@ -61,9 +61,11 @@ def checked_spec(spec: Any, argument: str) -> dict[str, SplitPoint]:
 def check_names(given: Iterable[str], names: Collection[str], argument: str, kind: str) -> None:
     for name in given:
         if not name or name not in names:
-            raise ValueError(f"`{argument}` names {name!r}, which is no {kind}.{hint(name, names)}")
+            raise ValueError(
+                f"`{argument}` names {name!r}, which is no {kind}.{nearest_names(name, names)}"
+            )
 
 
-def hint(name: str, names: Iterable[str]) -> str:
+def nearest_names(name: str, names: Iterable[str]) -> str:
     close = difflib.get_close_matches(name, [each for each in names if each], 3, 0.4)
     return f" The nearest names are {', '.join(map(repr, close))}." if close else ""

@@ -22,31 +22,33 @@ Sizes = dict[sympy.Expr, int]  # the value of each symbol, in one call
 _SLOT = 16  # bytes for each scalar in a message, which aligns any dtype
 
 
-class Spec(NamedTuple):
+class TensorMeta(NamedTuple):
+    """What a receiver must know of a tensor to make room for it."""
+
     shape: Shape
     dtype: torch.dtype
     device: torch.device
 
     @staticmethod
-    def of(node: fx.Node) -> Spec:
+    def of(node: fx.Node) -> TensorMeta:
         val = node.meta["val"]
         if not isinstance(val, Tensor) or any(map(depends_on_data, shape_of(val))):
             raise PartitionError(
                 "A value whose size depends on data would have to pass from one stage to another."
                 f"{user_line(node)}\n  Cut elsewhere, or keep its size fixed with a mask."
             )
-        return Spec.like(val)
+        return TensorMeta.like(val)
 
     @staticmethod
-    def like(val: Tensor) -> Spec:
-        return Spec(shape_of(val), val.dtype, val.device)
+    def like(val: Tensor) -> TensorMeta:
+        return TensorMeta(shape_of(val), val.dtype, val.device)
 
     def empty(self, sizes: Sizes, device: torch.device | str | None = None) -> Tensor:
-        shape = [evaluate(size, sizes) for size in self.shape]
+        shape = [concrete_size(size, sizes) for size in self.shape]
         return torch.empty(shape, dtype=self.dtype, device=device or self.device)
 
 
-def evaluate(size: Extent, sizes: Sizes) -> int:
+def concrete_size(size: Extent, sizes: Sizes) -> int:
     if isinstance(size, int):
         return size
     if size not in sizes:
@@ -92,13 +94,13 @@ class Link:
         ]
         return self._start("send", [packed, *dense], rank, tag)
 
-    def listen(self, specs: Sequence[Spec], sizes: Sizes, rank: int, tag: int) -> Pending:
+    def listen(self, specs: Sequence[TensorMeta], sizes: Sizes, rank: int, tag: int) -> Pending:
         dense = [spec.empty(sizes, self._device) for spec in specs if spec.shape]
         shape = len(specs) - len(dense), _SLOT
         packed = torch.empty(shape, dtype=torch.uint8, device=self._device)
         return self._start("recv", [packed, *dense], rank, tag)
 
-    def receive(self, specs: Sequence[Spec], pending: Pending) -> list[Tensor]:
+    def receive(self, specs: Sequence[TensorMeta], pending: Pending) -> list[Tensor]:
         pending.wait()
         slots, dense = iter(pending.tensors[0]), iter(pending.tensors[1:])
         return [
@@ -113,7 +115,7 @@ class Transfer:
 
     link: Link
     sizes: Sizes  # filled in by the loop
-    specs: list[Spec]
+    specs: list[TensorMeta]
     rank: int
     tag: int
 

@@ -31,7 +31,7 @@ from spmd.partition.decompose import original_op
 from spmd.partition.emit import Emitter
 from spmd.partition.io_specs import TensorSpec
 from spmd.partition.localize import localize
-from spmd.partition.placement import REPLICATE, Partial, Shard, communicates
+from spmd.partition.placement import REPLICATE, Partial, Shard, needs_collective
 from spmd.partition.plan import ShardedCall, is_item
 from spmd.partition.propagate import propagate
 from spmd.partition.refine import refine
@@ -97,6 +97,7 @@ def _is_shared_noise(node: fx.Node) -> bool:
 
 
 def is_each(node: fx.Node) -> bool:
+    """Whether the node runs for each microbatch, and not once."""
     return bool(node.meta.get("each"))
 
 
@@ -249,7 +250,7 @@ class Microbatches:
             (call.operands[i], node)
             for node, call in self._plan.calls.items()
             for i in call.read
-            if communicates(self._plan.produced(call.operands[i])[0], call.wanted[i][0])
+            if needs_collective(self._plan.produced(call.operands[i])[0], call.wanted[i][0])
         ]
 
     def _run_reductions_of_labels_first(self, combined: list[tuple[fx.Node, fx.Node]]) -> None:
@@ -375,7 +376,7 @@ def _how(source: Any) -> Combine:
     return Combine(source.kind, source.order)
 
 
-def even_sizes(rows: int, count: int) -> list[int]:
+def microbatch_sizes(rows: int, count: int) -> list[int]:
     return [rows // count + (index < rows % count) for index in range(count)]
 
 

@@ -21,7 +21,7 @@ from spmd.partition.call import elements, origin
 from spmd.pipelining import rewrites
 from spmd.pipelining.cuts import Cuts, first_uses
 from spmd.pipelining.microbatches import combine, is_each, is_random
-from spmd.pipelining.split import copy_to_users, is_free, is_tensor, leader
+from spmd.pipelining.split import copy_to_users, is_tensor, is_view_or_size, leader
 
 
 class Kind(enum.IntEnum):
@@ -48,7 +48,7 @@ def deliver(*values: Any) -> None:
     """The target of a node that needs a value on one rank, for the result in `meta["result"]`."""
 
 
-class Placement:
+class StageAssignment:
     """Rewrites `graph` so that each op has one place. Its output becomes `deliver` nodes."""
 
     def __init__(
@@ -140,11 +140,11 @@ class Placement:
                 {node: min(map(self._cuts.stage_of, _readers(node))) for node in learned}
             )
 
-    def _floats(self, node: fx.Node) -> bool:
-        return node in self._cheap or is_free(node)
+    def _is_made_where_used(self, node: fx.Node) -> bool:
+        return node in self._cheap or is_view_or_size(node)
 
     def _place_each(self, splits_backward: bool, scattered: Collection[str]) -> None:
-        """A turn counts the stages of the forward pass, and then those of the backward pass."""
+        """Places a microbatch's ops. Turns count the forward pass's stages, then the backward's."""
         last = 2 * self.stages - 1
         turns: dict[fx.Node, int] = {}
         for node in self.graph.nodes:
@@ -155,7 +155,7 @@ class Placement:
             is_fetched_again = "moves_tokens" in node.meta and origin(node).phase == "backward"
             is_sent = is_collective(node) and not is_fetched_again
             follows = leader(node) or is_sent or node.target is combine
-            if (turn < 0 or not follows) and not self._floats(node):
+            if (turn < 0 or not follows) and not self._is_made_where_used(node):
                 stage = self._cuts.stage_of(node)
                 turns[node] = max(turn, last - stage if origin(node).phase == "backward" else stage)
         rewrites.merge_sums(self.graph, turns, scattered)
@@ -166,10 +166,10 @@ class Placement:
                 continue
             users = [user for user in node.users if user in turns]
             awaited[node] = max((awaited[user] for user in users), default=-1)
-            if not self._floats(node):
+            if not self._is_made_where_used(node):
                 awaited[node] = max(awaited[node], turns[node])
         for node in self.graph.nodes:
-            if node not in turns or self._floats(node):
+            if node not in turns or self._is_made_where_used(node):
                 continue
             turn = turns[node]
             kind, stage = (
@@ -189,7 +189,7 @@ class Placement:
                 stages[node] = {self.places[node].stage}
             elif ir.is_write(node):
                 stages[node] = set()
-            elif self._floats(node):
+            elif self._is_made_where_used(node):
                 stages[node] = set().union(*(stages[user] for user in node.users))
             else:
                 stages[node] = {self._cuts.stage_of(node)}
@@ -207,7 +207,12 @@ class Placement:
             sources = [arg for arg in node.all_input_nodes if arg in ranks]
             sources = [arg for arg in sources if arg not in self._cheap]
             roles = [arg.meta["input"].role for arg in sources if arg.op == "placeholder"]
-            follows = leader(node) or is_collective(node) or is_free(node) or Role.GRADIENT in roles
+            follows = (
+                leader(node)
+                or is_collective(node)
+                or is_view_or_size(node)
+                or Role.GRADIENT in roles
+            )
             has_stage = origin(node).module and origin(node).phase != "update" and not follows
             if has_stage or not sources:
                 ranks[node] = self._cuts.stage_of(node) % self.ranks
@@ -222,10 +227,10 @@ class Placement:
                 early.add(node)
         for node, rank in self._once_ranks().items():
             is_op = node.op == "call_function" and not ir.is_write(node)
-            if is_op and node not in self.places and not self._floats(node):
+            if is_op and node not in self.places and not self._is_made_where_used(node):
                 self.places[node] = Place(Kind.SETUP if node in early else Kind.FINISH, rank)
 
-    def _holders(self, stage: int | None) -> list[int]:
+    def _ranks_holding(self, stage: int | None) -> list[int]:
         return list(range(self.ranks)) if stage is None else [stage % self.ranks]
 
     def _place_results(self) -> None:
@@ -245,7 +250,7 @@ class Placement:
                 elif node in self._cheap and node.op != "placeholder" and not node.users:
                     self._keep(node)
             for target, write in self._writes.items():
-                for rank in self._holders(self.homes.get(target)):
+                for rank in self._ranks_holding(self.homes.get(target)):
                     self.places[graph.node_copy(write)] = Place(Kind.FINISH, rank)
                 graph.erase_node(write)
             for index, (value, result) in enumerate(
@@ -253,7 +258,7 @@ class Placement:
             ):
                 if (home := self._home_of(result, value)) is not None:
                     self.result_homes[index] = home
-                for rank in self._holders(home):
+                for rank in self._ranks_holding(home):
                     need(value, rank, result=index)
         output.args = ([],)
 
@@ -265,7 +270,7 @@ class Placement:
             self.places[node] = Place(Kind.SETUP, 0)
 
     def _place_for(self, node: fx.Node, user: Place) -> Place:
-        if is_free(node) or is_each(node):
+        if is_view_or_size(node) or is_each(node):
             return user
         is_early = node in self._early or user.kind is not Kind.FINISH
         return Place(Kind.SETUP if is_early else Kind.FINISH, user.rank)
@@ -290,7 +295,7 @@ class Placement:
         for node, chain in local.items():
             if node.target is collectives.all_gather and node.meta.get("purpose") == "parameter":
                 places.update(dict.fromkeys(chain, Place(Kind.START, places[node].rank)))
-        for node in filter(is_free, setup):
+        for node in filter(is_view_or_size, setup):
             del places[node]
         copy_to_users(self.graph, places, lambda node, user: user)
 

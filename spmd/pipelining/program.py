@@ -20,11 +20,11 @@ from spmd.ir import Role
 from spmd.ir.extents import extent
 from spmd.ir.nodes import calls_of, insert_call
 from spmd.partition import Partitioned
-from spmd.pipelining.loop import Loop, Shares
-from spmd.pipelining.messages import Link, Sizes, Spec, Transfer
+from spmd.pipelining.loop import Loop, MicrobatchProgram
+from spmd.pipelining.messages import Link, Sizes, TensorMeta, Transfer
 from spmd.pipelining.microbatches import combine, first_rows, is_each
 from spmd.pipelining.pieces import Key, stage_graph
-from spmd.pipelining.places import Kind, Place, Placement, deliver
+from spmd.pipelining.places import Kind, Place, StageAssignment, deliver
 from spmd.pipelining.schedules import Task, instructions, task_lists
 from spmd.pipelining.split import grouped, is_size
 from spmd.pipelining.totals import Totals
@@ -56,7 +56,7 @@ class Pipeline:
 
 
 def _keys(graph: fx.Graph) -> dict[fx.Node, Key]:
-    """Sizes are left out: they are made where they are used, and some are constant by chance."""
+    """Numbers the values but for sizes, which are made where used and may be constant by chance."""
     nodes = [node for node in graph.nodes if node.op == "placeholder" or not is_size(node)]
     return {node: key for key, node in enumerate(nodes)}
 
@@ -66,7 +66,7 @@ def _symbols(graph: fx.Graph) -> dict[fx.Node, Any]:
     return {node: size for node, size in sizes.items() if getattr(size, "is_Symbol", False)}
 
 
-def _crossings(placed: Placement) -> list[tuple[fx.Node, Place, Place]]:
+def _crossings(placed: StageAssignment) -> list[tuple[fx.Node, Place, Place]]:
     """Each value that another rank needs, with where it is made and where it is used."""
     return [
         (arg, source, placed.places[node])
@@ -77,20 +77,20 @@ def _crossings(placed: Placement) -> list[tuple[fx.Node, Place, Place]]:
     ]
 
 
-def _shares(placed: Placement, rank: int, with_setup: bool) -> Shares:
-    shares, keys, places = Shares(), _keys(placed.graph), placed.places
+def _microbatch_program(placed: StageAssignment, rank: int, with_setup: bool) -> MicrobatchProgram:
+    program, keys, places = MicrobatchProgram(), _keys(placed.graph), placed.places
     for value, source, user in _crossings(placed):
         if source.kind is not Kind.FINISH:
-            shares.parcels.setdefault((source, user.rank), {})[keys[value]] = Spec.of(value)
+            program.parcels.setdefault((source, user.rank), {})[keys[value]] = TensorMeta.of(value)
     own = [node for node in placed.graph.nodes if node in places and places[node].rank == rank]
     setup = grouped(placed.graph, {n: places[n] for n in own if places[n].kind is Kind.SETUP})
     parts = [setup[place] for place in sorted(setup) if with_setup]
     for nodes in filter(None, [*parts, [node for node in own if places[node].kind.repeats]]):
-        shares.graphs.append(stage_graph(nodes, places, keys, _symbols(placed.graph)))
-    return shares
+        program.graphs.append(stage_graph(nodes, places, keys, _symbols(placed.graph)))
+    return program
 
 
-def _tasks(placed: Placement, schedule: str, microbatches: int) -> list[list[Task]]:
+def _tasks(placed: StageAssignment, schedule: str, microbatches: int) -> list[list[Task]]:
     used = set(placed.places.values())
     lists = []
     for rank, tasks in enumerate(task_lists(schedule, placed.ranks, placed.stages, microbatches)):
@@ -101,7 +101,7 @@ def _tasks(placed: Placement, schedule: str, microbatches: int) -> list[list[Tas
     return lists
 
 
-def _transfers(placed: Placement) -> dict[fx.Node, list[tuple[int, list[fx.Node]]]]:
+def _transfers(placed: StageAssignment) -> dict[fx.Node, list[tuple[int, list[fx.Node]]]]:
     """The messages after the loop, each under the last of its values, with its destination.
 
     One takes along all that is ready for its rank by the time that any of it is needed.
@@ -125,10 +125,10 @@ def _transfers(placed: Placement) -> dict[fx.Node, list[tuple[int, list[fx.Node]
     return found
 
 
-class _Writer:
+class _OuterGraphWriter:
     """Writes the graph around the loop."""
 
-    def __init__(self, placed: Placement, pipeline: Pipeline, link: Link) -> None:
+    def __init__(self, placed: StageAssignment, pipeline: Pipeline, link: Link) -> None:
         self.gm = graph_module(fx.Graph())
         self.messages: list[str] = []
         self.sizes: Sizes = {}
@@ -184,7 +184,7 @@ class _Writer:
             elif rank == self._rank and "result" in node.meta:
                 (outputs[node.meta["result"]],) = fx.map_arg(node.args, self._values.__getitem__)  # type: ignore[misc]
             for destination, values in transfers.get(node, ()):
-                specs, tag = list(map(Spec.of, values)), tag + 1
+                specs, tag = list(map(TensorMeta.of, values)), tag + 1
                 self.messages.append(_line(rank, destination, specs))
                 if rank == self._rank:
                     transfer = Transfer(self._link, self.sizes, specs, destination, tag)
@@ -203,11 +203,11 @@ def _line(source: Any, destination: int, specs: Any) -> str:
 
 def stage(
     partitioned: Partitioned,
-    placements: Mapping[int, Placement],
+    placements: Mapping[int, StageAssignment],
     sizes: Sequence[int],
     pipeline: Pipeline,
 ) -> Staged:
-    """`sizes` has each microbatch's number of rows, and `placements` a graph for each number."""
+    """This rank's program. `sizes` has each microbatch's rows, `placements` a graph for each."""
     rank, placed = pipeline.rank, placements[sizes[0]]
     keys, link = _keys(placed.graph), Link(pipeline.group, pipeline.device)
     outlines = {
@@ -215,8 +215,10 @@ def stage(
         for each in placements.values()
     }
     assert len(outlines) == 1, "microbatches of different sizes must run the same ops"
-    shares = {size: _shares(each, rank, each is placed) for size, each in placements.items()}
-    own = shares[sizes[0]]
+    programs = {
+        size: _microbatch_program(each, rank, each is placed) for size, each in placements.items()
+    }
+    own = programs[sizes[0]]
 
     needs: dict[Place, set[Place]] = {}
     for _, source, user in _crossings(placed):
@@ -225,7 +227,7 @@ def stage(
     lists = _tasks(placed, pipeline.schedule, len(sizes))
     has_tags = transport_for(pipeline.group, pipeline.device).has_tags
 
-    writer = _Writer(placed, pipeline, link)
+    writer = _OuterGraphWriter(placed, pipeline, link)
     read = {port.key for graph in own.graphs for port in graph.inputs}
     read |= {
         key for (source, _), parcel in own.parcels.items() if source.rank == rank for key in parcel
@@ -238,7 +240,7 @@ def stage(
         Totals(),
         writer.sizes,
         instructions(lists, needs, rank, has_tags),
-        [(row, shares[size]) for row, size in zip(first_rows(sizes), sizes, strict=True)],
+        [(row, programs[size]) for row, size in zip(first_rows(sizes), sizes, strict=True)],
         first_row=keys[ir.placeholders(placed.graph)[-1]],
         repeated={
             key for node, key in keys.items() if is_each(node) and node.target is not combine

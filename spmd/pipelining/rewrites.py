@@ -91,14 +91,14 @@ def split_convolutions(graph: fx.Graph) -> None:
                 item.replace_input_with(node, rest)
 
 
-def _route(stack: fx.Node) -> list[fx.Node] | None:
+def _path_to_norm(stack: fx.Node) -> list[fx.Node] | None:
     """The nodes from a stack of scalars to its norm, if those between work entry by entry."""
-    route, node = [], only_user(stack)
+    path, node = [], only_user(stack)
     while node is not None and len(node.all_input_nodes) == 1:
-        route.append(node)
+        path.append(node)
         if node.target is NORM:
             order = argument(node, 1, "ord", 2)
-            return route if order > 0 and not node.meta["val"].ndim else None
+            return path if order > 0 and not node.meta["val"].ndim else None
         node = only_user(node) if node.target in _ENTRYWISE else None
     return None
 
@@ -108,13 +108,13 @@ def split_norms(graph: fx.Graph, ranks: Mapping[fx.Node, int]) -> None:
     for stack in calls_of(graph, aten.stack.default):
         parts: Any = stack.args[0]
         groups = group_by(parts, ranks.get)
-        if len(groups) < 2 or stack.meta["val"].ndim != 1 or not (route := _route(stack)):
+        if len(groups) < 2 or stack.meta["val"].ndim != 1 or not (path := _path_to_norm(stack)):
             continue
-        total, norms = route[-1], []
+        total, norms = path[-1], []
         with graph.inserting_before(total):
             for members in groups.values():
                 value: Any = members
-                for node in (stack, *route):
+                for node in (stack, *path):
                     copy = graph.node_copy(node)
                     copy.update_arg(0, value)
                     if node is not total:
@@ -124,5 +124,5 @@ def split_norms(graph: fx.Graph, ranks: Mapping[fx.Node, int]) -> None:
             joined = insert_op(graph, aten.stack.default, (norms,), total)
             joined.meta["val"] = total.meta["val"].new_empty(len(norms))
         total.update_arg(0, joined)
-        for node in reversed([stack, *route[:-1]]):
+        for node in reversed([stack, *path[:-1]]):
             graph.erase_node(node)

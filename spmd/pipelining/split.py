@@ -26,7 +26,7 @@ def is_size(node: fx.Node) -> bool:
     )
 
 
-def is_free(node: fx.Node) -> bool:
+def is_view_or_size(node: fx.Node) -> bool:
     """Whether it is a view or a size, which is made again wherever it is needed."""
     return node.op == "call_function" and (
         is_size(node) or (is_view(node.target) and is_tensor(node))

@@ -14,7 +14,7 @@ from spmd.ir.blocks import span_ends
 from spmd.ir.effects import Effects, drop_dead_nodes
 from spmd.ir.nodes import insert_call, nbytes, static_value
 from spmd.passes.lower.gradient_terms import DIRECT_BYTES, Term, split_terms, write_value
-from spmd.pipelining.messages import Sizes, evaluate
+from spmd.pipelining.messages import Sizes, concrete_size
 from spmd.pipelining.microbatches import Combine
 
 
@@ -28,12 +28,12 @@ class Totals:
         value = self.values.pop(key)
         if how.kind != "rows":
             return value
-        blocks, dim = evaluate(how.blocks, sizes), how.dim
+        blocks, dim = concrete_size(how.blocks, sizes), how.dim
         parts = [part.unflatten(dim, (blocks, part.shape[dim] // blocks)) for part in value]
         return torch.cat(parts, dim + 1).flatten(dim, dim + 1)
 
 
-class _Gather:
+class _Accumulate:
     """Takes in one microbatch's value, of any kind or shape."""
 
     def __init__(self, totals: Totals, members: list[tuple[Hashable, Combine]]) -> None:
@@ -58,7 +58,7 @@ class _Gather:
                 )
 
 
-class _Add:
+class _AddTerms:
     """Computes terms straight into their totals, as a matrix product can."""
 
     def __init__(self, totals: Totals, terms: list[tuple[Hashable, Tensor, Term]]) -> None:
@@ -101,9 +101,9 @@ def add_to_totals(gm: fx.GraphModule, totals: Totals, combined: Mapping[Any, Com
     for place, terms in added.items():
         with graph.inserting_before(place):
             args, ops = tuple(tuple(t.args) for *_, t in terms), [(t.op, True) for *_, t in terms]
-            insert_call(gm, "add", _Add(totals, terms), args, terms=ops)
+            insert_call(gm, "add", _AddTerms(totals, terms), args, terms=ops)
     if others:
         with graph.inserting_before(output):
-            insert_call(gm, "gather", _Gather(totals, list(others)), tuple(others.values()))
+            insert_call(gm, "gather", _Accumulate(totals, list(others)), tuple(others.values()))
     output.args = (values[:count],)
     drop_dead_nodes(graph)

@@ -55,7 +55,7 @@ def _choose(
 
 
 def _gains(query: Tensor, key: Tensor, value: Tensor, spec: Spec) -> bool:
-    """Symbolic sizes are taken as they were traced."""
+    """Whether our kernel is the faster. Symbolic sizes are taken as they were traced."""
     cpu = native.processor()
     # Plain maths widens half precision anyway.
     is_widened = spec.kernel == "math" or (query.dtype is torch.bfloat16 and not cpu.has_bfloat16)

@@ -153,7 +153,7 @@ def choose_product_kernels(gm: fx.GraphModule, context: Any) -> None:
 
 
 def _may_gain(node: fx.Node) -> bool:
-    """Symbolic sizes are taken as they were traced. Each call then chooses by its own."""
+    """Whether our kernel may be faster at the traced sizes. Each call then goes by its own."""
     if node.kwargs or not has_values(node):
         return False
     left, result = node.args[-2].meta["val"], node.meta["val"]  # type: ignore[union-attr]

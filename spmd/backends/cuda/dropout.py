@@ -30,7 +30,7 @@ def _kernel() -> Any:
 
 
 def draw_mask(blank: Tensor, seed: Tensor, turn: int, p: float) -> Tensor:
-    """torch's generators take their seed from the host, which would have to wait for it."""
+    """Draws with Triton, since torch's generator would make the host wait for the seed."""
     if (kernel := _kernel()) is None:
         return bernoulli_from_seed(blank, seed, turn, p)
     mask = blank.new_empty(blank.shape, dtype=torch.uint8)

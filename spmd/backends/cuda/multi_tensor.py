@@ -18,7 +18,7 @@ from torch import Tensor, fx
 from spmd._torch.inductor import load_module
 from spmd._torch.ops import enable_python_dispatcher
 from spmd.backends.cuda.formulas import FLOATS, expression, larger, widened
-from spmd.backends.target import Sweep
+from spmd.backends.target import Launch
 from spmd.ir import is_write
 from spmd.ir.nodes import wide_dtype
 from spmd.ir.rewriting import evaluate
@@ -128,7 +128,7 @@ class MultiTensorKernel:
     def __init__(self, source: str, norm: torch.dtype | None, device: torch.device) -> None:
         self._kernel, self._norm, self._device = load_module(source).multi_tensor, norm, device
 
-    def __call__(self, rows: Sequence[tuple[list[int], int]]) -> Sweep:
+    def __call__(self, rows: Sequence[tuple[list[int], int]]) -> Launch:
         table, chunks = [], 0
         for addresses, numel in rows:
             table.append([chunks, numel, *addresses])
@@ -137,7 +137,7 @@ class MultiTensorKernel:
         there = pinned.to(self._device, non_blocking=True)
         launch, count, dtype = self._kernel[(chunks,)], len(rows), self._norm
 
-        def sweep(*scalars: Tensor) -> Tensor | None:
+        def run(*scalars: Tensor) -> Tensor | None:
             norms = None if dtype is None else there.new_empty(chunks, dtype=dtype)
             with torch.cuda.device(there.get_device()):
                 # Fusion would join a 16-bit product to the next sum, and lose its rounding.
@@ -145,7 +145,7 @@ class MultiTensorKernel:
                 launch(there, count, out, *scalars, enable_fp_fusion=False)
             return norms
 
-        return sweep
+        return run
 
 
 def multi_tensor_kernel(gm: fx.GraphModule) -> MultiTensorKernel | None:

@@ -72,7 +72,7 @@ def by_heads(call: ShardedCall, query: int, axes: Sequence[Axis], count: int) ->
 def attention_choices(
     call: ShardedCall, axes: Sequence[Axis], count: int, tokens: Shard | None, is_dense: bool
 ) -> Iterator[Choice | None]:
-    """The better one first. `tokens` is how the queries are shared outside the op."""
+    """The ways to run attention, best first. `tokens` is the queries' shard outside the op."""
     at, spec = query_position(call.node), spec_of(call.node)
     if not (is_dense and tokens):
         yield by_heads(call, at, axes, count)

@@ -43,7 +43,7 @@ _FEW = 4  # more pieces of one tensor are a loop over it, for which one gather i
 
 
 class TokenChooser:
-    """`has`, in its methods, gives each operand's placement along the axis."""
+    """Picks how ops run along the context axis. `has` gives each operand's placement on it."""
 
     def __init__(self, axes: Sequence[Axis], axis: int, found: Sequences) -> None:
         self._axes, self._axis, self._count, self._found = axes, axis, axes[axis].size, found
@@ -60,7 +60,7 @@ class TokenChooser:
         return is_piece and self._uses(node.all_input_nodes[0])[node.target] > _FEW
 
     def choice(self, call: ShardedCall, has: Mapping[int, Placement]) -> Choice | None:
-        """None leaves the op to its rule."""
+        """How the op runs along the axis, or None to leave that to its rule."""
         choices = filter(None, self._choices(call, has))
         return next((each for each in choices if call.fits(self._axis, each, self._axes)), None)
 
@@ -119,7 +119,7 @@ class TokenChooser:
         return self.gathered.get(shape_of(value)) if is_of_shards else None
 
     def _evened(self, value: Tensor, shard: Shard) -> Placement | None:
-        """A slice may leave some ranks with little or nothing."""
+        """A better placement, if a slice has left some ranks with few tokens or none."""
         if (even := even_shard(value, shard.dim, self._count)) is None:
             return REPLICATE
         least, fair = (min(as_traced(n, value) for n in each.sizes) for each in (shard, even))
@@ -127,7 +127,7 @@ class TokenChooser:
 
 
 def select_by_slice(a: dict[str, Any]) -> Tensor:
-    """So that one token crosses the ranks, and not the sequence."""
+    """Decomposes `select`, so that one token crosses the ranks and not the sequence."""
     return a["self"].narrow(a["dim"], a["index"], 1).squeeze(a["dim"])  # type: ignore[no-any-return]
 
 

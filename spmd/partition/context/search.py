@@ -44,7 +44,10 @@ class Sequences:
 
 
 def find_sequences(graph: fx.Graph, axes: Sequence[Axis], is_prefix: bool) -> Sequences:
-    """It may rewrite `graph`. A prefix of a step may end before its attention."""
+    """Finds the ops that run on a share of the tokens. It may rewrite `graph`.
+
+    A step must have attention, unless this is only a prefix of it.
+    """
     if (index := context_axis(axes)) is None:
         return Sequences()
     count, tensor = axes[index].size, tensor_axis(axes)

@@ -16,7 +16,7 @@ _STEPS = 1 << 12  # in which a symbolic length is cut
 
 
 def is_at_least(size: Extent, least: Extent, like: Tensor) -> bool:
-    """For a symbolic size, the answer becomes a guard of the program."""
+    """Whether `size >= least`. For a symbolic size, the answer becomes a guard of the program."""
     spare = total([size, -least])
     if isinstance(spare, int):
         return spare >= 0
@@ -33,7 +33,7 @@ def _fewest(length: Extent) -> int:
 
 
 def even_shard(value: Tensor, dim: int, count: int) -> Shard | None:
-    """None if the sequence is too short to share."""
+    """An equal run of tokens for each rank, or None if the sequence is too short to share."""
     length = extent(value.shape[dim])
     if not is_at_least(length, count * _fewest(length), value):
         return None

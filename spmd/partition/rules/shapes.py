@@ -11,7 +11,7 @@ import torch
 from spmd.ir.extents import Shape, extent
 from spmd.ir.nodes import permutation
 from spmd.partition.call import Call
-from spmd.partition.rule import INTERLEAVED, Builder, Factors, Rule, Span, rule
+from spmd.partition.rule import INTERLEAVED, Builder, Factors, Offset, Rule, rule
 from spmd.partition.rules.elementwise import pointwise
 
 aten = torch.ops.aten
@@ -133,7 +133,7 @@ def _slice(**options: Any) -> Builder:
             mine, of = local[0][dim], shapes[0][dim]
             return {"start": first * mine // of, "end": (first + piece[dim]) * mine // of}
 
-        return replace(built, span=Span(dim, first), local_arguments=bounds)
+        return replace(built, offset=Offset(dim, first), local_arguments=bounds)
 
     return build
 
@@ -141,7 +141,7 @@ def _slice(**options: Any) -> Builder:
 def _cat(call: Call) -> Rule:
     dims = dims_of(call["dim"], len(call.output_shapes[0]))
     linear_in = (tuple(range(len(call.inputs))),)
-    return _same_rank(call, dims, linear_in=linear_in, moves=True, span=Span(*dims))
+    return _same_rank(call, dims, linear_in=linear_in, moves=True, offset=Offset(*dims))
 
 
 def _pad(call: Call) -> Rule:

@@ -139,7 +139,7 @@ class _RegionSearch:
         call = self._weights.call(node)
         rule = call.rule
         choice = rule and rule.from_output(call, shard, output)
-        if rule and not choice and rule.span is not None and rule.span.dim == shard.dim:
+        if rule and not choice and rule.offset is not None and rule.offset.dim == shard.dim:
             self.met_fused = True
             if self._gathers_fused and call.name == "slice":
                 return self._gather_fused(call.operands[0])

@@ -27,7 +27,7 @@ from spmd.partition.tensor.weights import Use, Weights
 _NOTABLE = 0.02  # the share of all parameters from which those left whole are worth a warning
 
 
-def search(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Hints]:
+def choose_split_weights(graph: fx.Graph, axes: Sequence[Axis]) -> tuple[Sequence[Axis], Hints]:
     """Returns the axes with a "stay" policy for each weight to shard, and hints for the propagator.
 
     It may rewrite `graph`. The result follows from its structure, and not from batch sizes.

@@ -104,7 +104,7 @@ class Weights:
                     continue
                 seen.add((call.node, i))
                 choice = rule.from_input(call, i, shard)
-                if rule.span is not None and rule.span.dim == shard.dim:  # a part of a fused one
+                if rule.offset and rule.offset.dim == shard.dim:  # a part of a fused one
                     length = call.output_shapes[0][shard.dim]
                     pending.append((call.node, Shard(shard.dim, (length,), kind=shard.kind)))
                 elif choice is None:

@@ -34,7 +34,7 @@ def _shape(node: fx.Node) -> Shape:
 
 
 def describe_masks(gm: fx.GraphModule, context: Context) -> None:
-    """What is proven of a dense mask takes its place, so that it is never built."""
+    """Replaces a dense mask with what is proven of it, such as a band, so it is never built."""
     described: dict[Any, dict[str, Any]] = {}
     for node in attention_nodes(gm.graph):
         spec = spec_of(node)

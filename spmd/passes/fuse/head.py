@@ -36,7 +36,7 @@ _MOST_CLASSES = 2**24  # float32 holds their numbers exactly
 
 
 def fuse_heads(gm: fx.GraphModule, context: Context) -> None:
-    """It goes by the number of classes alone, since ranks with other batches must choose alike."""
+    """Picks heads by their classes alone, since ranks with other batches must choose alike."""
     graph, options = gm.graph, gm.meta.setdefault("chunking", context.chunking)
     if not options.enabled:
         return
@@ -159,7 +159,7 @@ def _parts(terms: Terms) -> tuple[dict[str, Any], Any, bool]:
 def _add_gradients(
     rows: RowBuilder, given: Head, group: list[tuple[fx.Node, str, Terms]]
 ) -> dict[fx.Node, fx.Node]:
-    """Adds the op for those of one sum of terms. Returns what takes each one's place."""
+    """Adds one op for gradients that have the same terms. Returns each one's replacement."""
     rows.place = min(node for node, *_ in group)
     dense, one_hot, through_cap = _parts(group[0][2])
     coefficients = [*dense.values(), *(each for _, each in one_hot)]

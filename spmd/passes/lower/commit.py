@@ -35,7 +35,7 @@ def place_commit(gm: fx.GraphModule, context: Context) -> None:
 
 
 def _cannot_fail(node: fx.Node, effects: Effects) -> bool:
-    """A solver, such as `eigh`, raises if it does not converge."""
+    """Whether it is local arithmetic of the update. A solver, such as `eigh`, may not converge."""
     is_solver = any(word in str(node.target) for word in _SOLVERS) and node.target is not NORM
     is_local = not is_collective(node) and not node.meta.get("eager")
     return phase(node) == "update" and is_local and effects.is_free(node) and not is_solver

@@ -1,4 +1,4 @@
-"""A tied embedding's gradient where no bucket takes it, as on one rank."""
+"""Sums a tied embedding's gradient in place where no bucket takes it, as on one rank."""
 
 from __future__ import annotations
 

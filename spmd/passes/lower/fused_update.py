@@ -12,7 +12,7 @@ from spmd.ir.effects import Effects, drop_dead_nodes, move_write_backs_last
 from spmd.ir.nodes import ancestors, erase, group_by, insert_call, static_value
 from spmd.passes.context import Context
 from spmd.passes.lower.elementwise_chains import Chain, Operand, is_elementwise
-from spmd.passes.lower.multi_tensor_apply import Kernel, Update, call_arguments
+from spmd.passes.lower.multi_tensor_apply import ChainKernel, Update, call_arguments
 from spmd.passes.lower.parameter_gathers import gather_order
 
 _WORTH_A_KERNEL = 2**16  # elements, for a chain that is like no other
@@ -93,13 +93,13 @@ def fuse_update(gm: fx.GraphModule, context: Context) -> None:
         Chain([s.value for s in part], [s.destination for s in part], inner): part
         for part in _components(sinks, inner)
     }
-    kernels: dict[Chain, Kernel] = {}
+    kernels: dict[Chain, ChainKernel] = {}
     for alike in group_by(parts, lambda chain: chain.key).values():
         if len(alike) > 1 or parts[alike[0]][0].value.meta["val"].numel() >= _WORTH_A_KERNEL:
-            kernels |= dict.fromkeys(alike, Kernel(alike[0]))
+            kernels |= dict.fromkeys(alike, ChainKernel(alike[0]))
     turns = gather_order(graph)
 
-    def call_of(chain: Chain) -> tuple[int, Kernel, Hashable]:
+    def call_of(chain: Chain) -> tuple[int, ChainKernel, Hashable]:
         stored = [s.destination.node for s in parts[chain] if isinstance(s.destination, Operand)]
         turn = min((turns[node] for node in stored if node in turns), default=0)
         return turn, kernels[chain], tuple(chain.scalars)

@@ -30,7 +30,7 @@ def _way_to_total(shard: fx.Node) -> list[fx.Node] | None:
 
 
 def _shortened(way: list[fx.Node]) -> list[fx.Node]:
-    """Averaging needs no pass over memory of its own."""
+    """Folds the scaling that averages a shard into the copy or the sum that follows it."""
     if len(way) != 2 or not _scales(way[0]) or way[1].target is CAST or _scales(way[1]):
         return way
     scaled, last = way

@@ -1,4 +1,4 @@
-"""Sees to the layouts of bare attention kernels, as `torch.func` or a direct call leaves them."""
+"""Gives torch's attention kernels the strides they need, where a step calls one directly."""
 
 from __future__ import annotations
 

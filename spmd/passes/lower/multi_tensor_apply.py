@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from spmd._torch.tensors import copy_all, tensor_at
 from spmd._torch.tracing import graph_module, new_fake_mode, new_symbol
 from spmd.backends import target_for
-from spmd.backends.target import MultiTensor, Sweep
+from spmd.backends.target import Launch, MultiTensor
 from spmd.cost.work import ElementwiseLoop
 from spmd.passes.lower.elementwise_chains import Chain, Operand
 
@@ -23,7 +23,7 @@ _LONGEST = 2**30  # compiled kernels may index with 32 bits
 _TEMPORARIES = 5  # the most that an optimizer's chain holds at once
 
 
-class Kernel:
+class ChainKernel:
     """A chain as a graph, which stores its results in its first vectors or returns their norm."""
 
     def __init__(self, chain: Chain, norm: tuple[float, torch.dtype] | None = None) -> None:
@@ -66,7 +66,7 @@ class Kernel:
 class MultiTensorApply:
     """Calls a kernel on the vectors of several chains that have the same scalars."""
 
-    def __init__(self, kernel: Kernel, chains: Sequence[Chain]) -> None:
+    def __init__(self, kernel: ChainKernel, chains: Sequence[Chain]) -> None:
         self.kernel = kernel
         self.allocate: Callable[..., Tensor] = torch.empty  # makes the new tensors
         self.columns = len(chains[0].vectors)
@@ -93,7 +93,7 @@ class MultiTensorApply:
         self._types = [(v.dtype, v.device) for v in chains[0].examples[: self.columns]]
         self._groups = [(0, 0)] * len(chains)  # only chains of one group are joined
         self._addresses: list[int] = []
-        self._sweep: Sweep | None = None
+        self._launch: Launch | None = None
         self._batches: list[list[list[Tensor]]] = []  # each has runs, and each run its vectors
         self._flats: dict[tuple[int, int, int], Tensor] = {}
 
@@ -133,7 +133,7 @@ class MultiTensorApply:
         if self.kernel.at_once is None:
             self._batches = self._batched(self._runs(members, widths))
         elif members:
-            self._sweep = self.kernel.at_once([member[1:] for member in members])
+            self._launch = self.kernel.at_once([member[1:] for member in members])
         self._addresses = addresses
 
     def _runs(self, members: list[Any], widths: list[int]) -> list[list[Tensor]]:
@@ -193,8 +193,8 @@ class Update(MultiTensorApply):
 
     def __call__(self, given: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
         new, _alive = self._prepare(given)
-        if self._sweep is not None:
-            self._sweep(*scalars)
+        if self._launch is not None:
+            self._launch(*scalars)
         for batch in self._batches:
             self._apply(batch, scalars)
         return new
@@ -203,7 +203,9 @@ class Update(MultiTensorApply):
 class Norm(MultiTensorApply):
     """The norm of all the chains' results together."""
 
-    def __init__(self, kernel: Kernel, chains: Sequence[Chain], order: float, like: Tensor) -> None:
+    def __init__(
+        self, kernel: ChainKernel, chains: Sequence[Chain], order: float, like: Tensor
+    ) -> None:
         super().__init__(kernel, chains)
         # Replicas must round alike, so the order of the sum may not follow the allocator's luck.
         firsts = [chain.operands[0].node.meta for chain in chains]
@@ -215,8 +217,8 @@ class Norm(MultiTensorApply):
 
     def __call__(self, given: Sequence[Tensor], scalars: Sequence[Tensor]) -> list[Tensor]:
         _alive = self._prepare(given)
-        if self._sweep is not None:
-            return [torch.linalg.vector_norm(self._sweep(*scalars), self._order).to(self._dtype)]
+        if self._launch is not None:
+            return [torch.linalg.vector_norm(self._launch(*scalars), self._order).to(self._dtype)]
         # A small tensor kept for each run would pin its freed temporaries, and grow the heap.
         norms = torch.zeros(max(len(self._batches), 1), dtype=self._dtype, device=self._device)
         for index, batch in enumerate(self._batches):

@@ -23,7 +23,7 @@ from spmd.ir.nodes import (
 )
 from spmd.passes.context import Context
 from spmd.passes.lower.elementwise_chains import Chain, is_elementwise
-from spmd.passes.lower.multi_tensor_apply import NORM, Kernel, Norm, call_arguments
+from spmd.passes.lower.multi_tensor_apply import NORM, ChainKernel, Norm, call_arguments
 
 aten = torch.ops.aten
 
@@ -39,17 +39,17 @@ def _order(node: fx.Node, effects: Effects) -> float | None:
     return float(order) if isinstance(order, (int, float)) and order > 0 else None
 
 
-def _route(total: fx.Node, order: float, effects: Effects) -> list[fx.Node] | None:
+def _path_from_stack(total: fx.Node, order: float, effects: Effects) -> list[fx.Node] | None:
     """The nodes from a stack to its norm, if all they do is to combine each entry over ranks."""
-    route = total.all_input_nodes
-    while route[0].target is not aten.stack.default:
-        if len(route[0].all_input_nodes) != 1 or len(route[0].users) != 1:
+    path = total.all_input_nodes
+    while path[0].target is not aten.stack.default:
+        if len(path[0].all_input_nodes) != 1 or len(path[0].users) != 1:
             return None
-        route = [*route[0].all_input_nodes, *route]
-    if len(route[0].users) != 1 or not all(map(effects.is_free, route)):
+        path = [*path[0].all_input_nodes, *path]
+    if len(path[0].users) != 1 or not all(map(effects.is_free, path)):
         return None
     power = 1.0  # of a norm, that each entry stands for
-    for node in route[1:]:
+    for node in path[1:]:
         option: Any = node.args[1] if len(node.args) > 1 else None
         if node.target is aten.pow.Tensor_Scalar and option > 0:
             power *= option
@@ -61,7 +61,7 @@ def _route(total: fx.Node, order: float, effects: Effects) -> list[fx.Node] | No
                 return None
         elif node.target is not collectives.wait:
             return None
-    return route if math.isclose(power, 1) else None
+    return path if math.isclose(power, 1) else None
 
 
 def merge_norms(gm: fx.GraphModule, context: Context) -> None:
@@ -71,20 +71,20 @@ def merge_norms(gm: fx.GraphModule, context: Context) -> None:
     inner = {node for node in graph.nodes if is_elementwise(node, effects)}
     for total in calls_of(graph, NORM):
         order = _order(total, effects)
-        if order is None or (route := _route(total, order, effects)) is None:
+        if order is None or (path := _path_from_stack(total, order, effects)) is None:
             continue
-        stack = route[0]
+        stack = path[0]
         parts: Any = stack.args[0]
         if stack.meta["val"].dim() != 1:
             continue
         entries = [part for part in parts if _order(part, effects) != order]
         alike = group_by((part for part in parts if part not in entries), dtype_and_device)
-        if len(route) > 1 and not all(_is_magnitude(entry) for entry in entries):
+        if len(path) > 1 and not all(_is_magnitude(entry) for entry in entries):
             continue
         with graph.inserting_before(stack):
             entries += [_local_norm(gm, norms, order, inner) for norms in alike.values()]
             stack.replace_all_uses_with(_norm_of(graph, entries, order, stack))
-        for node in route[1:]:
+        for node in path[1:]:
             node.meta["val"] = node.meta["val"].new_empty(())
     drop_dead_nodes(graph)
 
@@ -112,7 +112,7 @@ def _local_norm(
         chain = Chain(norm.all_input_nodes, [], inner)  # which has no vectors if it is a constant
         chains.append(chain if chain.vectors else Chain(norm.all_input_nodes, [], set()))
     for alike in group_by(chains, lambda chain: chain.key).values():
-        kernel = Kernel(alike[0], norm=(order, like.meta["val"].dtype))
+        kernel = ChainKernel(alike[0], norm=(order, like.meta["val"].dtype))
         for group in group_by(alike, lambda chain: tuple(chain.scalars)).values():
             call = Norm(kernel, group, order, like.meta["val"])
             parts += insert_call(gm, "norm", call, call_arguments(group), [like], **call.meta)[1]

@@ -29,7 +29,7 @@ def _dtypes(node: fx.Node) -> tuple[torch.dtype, torch.dtype] | None:
 
 
 def merge_casts(gm: fx.GraphModule, context: Context) -> None:
-    """For `param_dtype` and autocast alike. A cast that the back end would fuse is left to it."""
+    """Merges the casts of `param_dtype` or autocast, but for those that the back end would fuse."""
     graph = gm.graph
     if not context.target.is_asynchronous or not any(map(_dtypes, graph.nodes)):
         return

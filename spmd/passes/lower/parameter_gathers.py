@@ -97,7 +97,7 @@ def parameter_name(gather: fx.Node) -> str:
     return str(shard.meta["input"].name if "input" in shard.meta else shard.name)
 
 
-def _lead(gathers: Sequence[fx.Node], context: Context) -> int:
+def _units_ahead(gathers: Sequence[fx.Node], context: Context) -> int:
     """How many units ahead to gather. Where nothing has to travel, that would only cost memory."""
     routes = {(str(node.args[4]), node.meta["val"].device) for node in gathers}
     return context.choices.prefetch_depth - all(context.transport(*r).shares_memory for r in routes)
@@ -121,7 +121,7 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     total, has_budget = sum(map(even_bytes, gathers)), context.memory_budget is not None
     enough = context.gather_bytes or transport.bucket_bytes(total, 2**18, has_budget)
     # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
-    largest, lead = max(gathers, key=even_bytes), _lead(gathers, context)
+    largest, lead = max(gathers, key=even_bytes), _units_ahead(gathers, context)
 
     copies: dict[fx.Node, fx.Node] = {}
     last_use: dict[fx.Node, tuple[int, str | None]] = {}
@@ -183,7 +183,7 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
     units = group_by(marked, lambda node: node.meta["unit"])
     written = {root for node in graph.nodes if ir.is_write(node) for root in effects.roots(node)}
     heads = [gathers[0] for gathers in units.values()]
-    lead = _lead(marked, context)
+    lead = _units_ahead(marked, context)
     checked: dict[str, dict[BucketedCollective, fx.Node]] = {}
     for index, gathers in enumerate(units.values()):
         here, ahead = heads[index], heads[max(index - lead, 0)]

@@ -28,7 +28,7 @@ _FUSED_NODES = 48  # a back end may fuse the two passes of a part that is smalle
 
 @dataclass
 class Rung:
-    """More ops to run again, and what that frees."""
+    """One step of recomputation: more ops to run again, their time, and the bytes that frees."""
 
     nodes: list[fx.Node]
     seconds: float

@@ -26,7 +26,7 @@ from spmd.passes.optimise.bounds_checks import from_inputs
 aten = torch.ops.aten
 
 # A row that is left out has made-up statistics. These ops keep them finite, so a mask zeroes them.
-_TAME: tuple[str, ...] = (
+_KEEP_FINITE: tuple[str, ...] = (
     *COPIES,
     "neg",
     "add",
@@ -38,7 +38,7 @@ _TAME: tuple[str, ...] = (
     "masked_fill",
     "where",
 )
-_TAME += ("bitwise_and", "logical_and")
+_KEEP_FINITE += ("bitwise_and", "logical_and")
 # With ones for their operands, these give a zero only where they always do.
 _KEEP_SUPPORT: tuple[str, ...] = (*COPIES, *RESHAPES, *PERMUTES, "neg", "mul", "div", "where")
 _KEEP_SUPPORT += ("masked_fill", "expand", "select", "slice", "slice_scatter", "cat", "stack")
@@ -166,7 +166,7 @@ def _scaled_first(
 def _linear_part(
     values: list[fx.Node], late: set[fx.Node], names: tuple[str, ...] | None = None
 ) -> tuple[set[fx.Node], list[fx.Node]]:
-    """The ops by which the values are linear in other late values, and those."""
+    """The linear ops that end in the values, and the `late` values from which they start."""
     linear, sources, waiting = (
         set(),
         dict[fx.Node, None](),
@@ -185,7 +185,7 @@ def _linear_part(
 
 
 def _is_linear(call: Call, given: set[int]) -> bool:
-    """Whether the op is so in those operands. Any that must go with them are zeros."""
+    """Whether the op is linear in those operands, with zeros for any that must go with them."""
     fills = ((i, each) for i, each in enumerate(call.operands) if isinstance(each, fx.Node))
     zeros = {i for i, each in fills if is_full_of(each, 0)}
     groups = rule.linear_in if (rule := rule_for(call)) else ()
@@ -196,7 +196,7 @@ def _is_linear(call: Call, given: set[int]) -> bool:
 def _with_ones(
     rows: RowBuilder, node: fx.Node, linear: set[fx.Node], sources: list[fx.Node]
 ) -> list[fx.Node]:
-    """The op's coefficients, if those values were all ones."""
+    """What the op's coefficients would be if the `sources` were all ones."""
     h = Head._make(node.args)
     remade = {n: rows.full(n.meta["val"].shape, 1, n.meta["val"].dtype) for n in sources}
     with node.graph.inserting_before(node):
@@ -234,7 +234,7 @@ class _NeededRows:
         )
 
     def _of_value(self, node: fx.Node) -> fx.Node | None:
-        """It is flat."""
+        """A mask, flattened, of the rows of the value that any user needs."""
         return self._union([self._for_user(node, Call(user)) for user in node.users])
 
     def _for_user(self, node: fx.Node, call: Call) -> fx.Node | None:
@@ -249,7 +249,7 @@ class _NeededRows:
         if call.name in ("cat", "stack") and call.operands.count(node) == 1:
             return self._of_piece(node, call)
         is_dividend = call.name == "div" and call.operands[1:] != [node]
-        if not (call.name in _TAME or is_dividend):
+        if not (call.name in _KEEP_FINITE or is_dividend):
             return None
         if call.output_shapes[0] != shape_of(node.meta["val"]):
             return None

@@ -24,7 +24,7 @@ _BUCKET_SIZES = [2**power for power in range(16, 29)]
 _MOST_IN_FLIGHT = 3  # reductions; more would only hold memory
 
 
-def _settle(
+def _choose_level(
     gm: fx.GraphModule,
     context: Context,
     key: str,
@@ -59,7 +59,7 @@ def _settle(
     choose(level)
 
 
-def _for(gm: fx.GraphModule, purpose: str) -> list[Communication]:
+def _collectives_for(gm: fx.GraphModule, purpose: str) -> list[Communication]:
     return [each for each in communications(gm.graph) if each.node.meta.get("purpose") == purpose]
 
 
@@ -68,7 +68,7 @@ def size_buckets(gm: fx.GraphModule, context: Context) -> None:
 
     Each bucket costs its latency, and nothing hides the last one's journey.
     """
-    reductions = _for(gm, "gradient")
+    reductions = _collectives_for(gm, "gradient")
     costs = context.profiler.costs(reductions)
     if not reductions:
         return
@@ -76,7 +76,7 @@ def size_buckets(gm: fx.GraphModule, context: Context) -> None:
     first = (each for each in reductions if (each.kind, each.group) == next(iter(costs)))
     total = context.profiler.largest(sum(each.nbytes for each in first))
     best = min(_BUCKET_SIZES, key=lambda size: total / size * cost(0) + cost(size))
-    _settle(gm, context, "bucket_bytes", (0, best), lambda spare: 0)
+    _choose_level(gm, context, "bucket_bytes", (0, best), lambda spare: 0)
 
 
 def overlap_collectives(gm: fx.GraphModule, context: Context) -> None:
@@ -93,14 +93,16 @@ def overlap_collectives(gm: fx.GraphModule, context: Context) -> None:
         start_early(node, effects)
         last_place(wait, effects).prepend(wait)
 
-    if any(each.kind == "reduce_scatter" for each in _for(gm, "gradient")):
-        _settle(gm, context, "reductions_in_flight", (1, _MOST_IN_FLIGHT), lambda spare: 2)
+    if any(each.kind == "reduce_scatter" for each in _collectives_for(gm, "gradient")):
+        _choose_level(gm, context, "reductions_in_flight", (1, _MOST_IN_FLIGHT), lambda spare: 2)
 
 
 def _gathers_by_block(gm: fx.GraphModule) -> list[list[Communication]]:
     """The parameters' gathers, grouped by the block that first uses them."""
     gathered = gathered_values(gm.graph, Effects(gm.graph))
-    gathers = {each.node: each for each in _for(gm, "parameter") if each.node in gathered}
+    gathers = {
+        each.node: each for each in _collectives_for(gm, "parameter") if each.node in gathered
+    }
     blocks: dict[str, list[Communication]] = {}
     for node in gm.graph.nodes:
         if node not in gathered and "origin" in node.meta:
@@ -117,7 +119,9 @@ def prefetch_gathers(gm: fx.GraphModule, context: Context) -> None:
     if not sizes:
         return
     usual = max(context.profiler.largest(sorted(sizes)[len(sizes) // 2]), 1)
-    _settle(gm, context, "prefetch_depth", (1, 2 * len(sizes)), lambda spare: 1 + spare // usual)
+    _choose_level(
+        gm, context, "prefetch_depth", (1, 2 * len(sizes)), lambda spare: 1 + spare // usual
+    )
 
 
 def selective_gather(gm: fx.GraphModule, context: Context) -> None:
@@ -146,7 +150,7 @@ def selective_gather(gm: fx.GraphModule, context: Context) -> None:
     def affordable(spare: int) -> int:
         return -context.profiler.largest(-sum(total <= spare for total in totals))
 
-    _settle(gm, context, "kept", (0, len(groups)), affordable, names)
+    _choose_level(gm, context, "kept", (0, len(groups)), affordable, names)
 
 
 def spend_memory(gm: fx.GraphModule, context: Context) -> None:

@@ -25,7 +25,7 @@ from spmd.ir.nodes import calls_of, descendants, look_through
 from spmd.pipelining.cuts import cuts_at, named_points
 from spmd.pipelining.marks import SplitPoint, pipe_split
 from spmd.pipelining.microbatches import is_random
-from spmd.pipelining.split import copy_to_users, grouped, is_free, is_size, leader
+from spmd.pipelining.split import copy_to_users, grouped, is_size, is_view_or_size, leader
 
 aten = torch.ops.aten
 ROOT = "module"  # the name under which the module is traced
@@ -39,14 +39,14 @@ class MultiUseParameterConfig(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Options:
+class SplitOptions:
     split_spec: Mapping[str, SplitPoint]
     split_policy: Callable[[fx.GraphModule], fx.GraphModule] | None
     is_replicated: Callable[[Tensor], bool]
 
 
 @dataclass
-class Stage:
+class TracedStage:
     """Its graph takes `held` and then `taken`, and gives `given`: nodes of the whole graph."""
 
     gm: fx.GraphModule
@@ -81,7 +81,7 @@ def leaves(args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
 class Traced:
     """The stages for one set of shapes, flags and modes."""
 
-    def __init__(self, arguments: dict[str, Any], options: Options) -> None:
+    def __init__(self, arguments: dict[str, Any], options: SplitOptions) -> None:
         self.autocast = tracing.autocast_state()
         self.training = arguments[ROOT].training
         self.keywords = sorted(arguments["kwargs"])
@@ -184,7 +184,7 @@ class Traced:
 
         return set(graph.nodes) - descendants(filter(is_dear, graph.nodes))
 
-    def _split(self, is_replicated: Callable[[Tensor], bool]) -> list[Stage]:
+    def _split(self, is_replicated: Callable[[Tensor], bool]) -> list[TracedStage]:
         graph, places, last = self.gm.graph, dict[fx.Node, int](), 0
         floating = self._cheap(graph)
         for node in graph.nodes:
@@ -192,7 +192,7 @@ class Traced:
                 last += 1
             elif node.op == "placeholder":
                 continue
-            elif is_free(node) and (is_size(node) or _views_an_input(node)):
+            elif is_view_or_size(node) and (is_size(node) or _views_an_input(node)):
                 floating.add(node)
             elif node not in floating or node.op == "output":
                 follows: Any = leader(node) or (node.args[1] if ir.is_write(node) else None)
@@ -242,7 +242,9 @@ def _example(value: Any) -> Any:
 
 
 def _views_an_input(node: fx.Node) -> bool:
-    return look_through(node, lambda n: is_free(n) and n.all_input_nodes).op == "placeholder"
+    return (
+        look_through(node, lambda n: is_view_or_size(n) and n.all_input_nodes).op == "placeholder"
+    )
 
 
 def _settle(write: fx.Node, places: dict[fx.Node, int]) -> None:
@@ -273,7 +275,7 @@ def _insert_marks(gm: fx.GraphModule, spec: Mapping[str, SplitPoint]) -> None:
     gm.recompile()
 
 
-def _stage(part: Subgraph, held: list[fx.Node], taken: list[fx.Node]) -> Stage:
+def _stage(part: Subgraph, held: list[fx.Node], taken: list[fx.Node]) -> TracedStage:
     graph = part.graph
     for write in [node for node in graph.nodes if ir.is_write(node)]:
         # Autograd may keep the old value, which the write must not change under it.
@@ -284,4 +286,4 @@ def _stage(part: Subgraph, held: list[fx.Node], taken: list[fx.Node]) -> Stage:
         with graph.inserting_before(write):
             graph.call_function(store, write.args)
         graph.erase_node(write)
-    return Stage(fx.GraphModule(nn.Module(), graph), held, taken, part.outputs)
+    return TracedStage(fx.GraphModule(nn.Module(), graph), held, taken, part.outputs)

@@ -12,14 +12,14 @@ from torch import Tensor, fx, nn
 
 from spmd.pipelining.manual.forward import (
     MultiUseParameterConfig,
-    Options,
+    SplitOptions,
     Traced,
     leaves,
     stand_ins,
 )
-from spmd.pipelining.manual.stage import as_traced, stage_modules
+from spmd.pipelining.manual.stage import autocast_as_traced, stage_modules
 from spmd.pipelining.marks import SplitPoint, check_names, checked_spec
-from spmd.pipelining.messages import Spec
+from spmd.pipelining.messages import TensorMeta
 
 _MOST_TRACES = 8  # besides the first; the oldest beyond this are dropped
 
@@ -34,7 +34,9 @@ class PipeInfo:
 class Pipe(nn.Module):
     """What `pipeline` returns. Calling it runs the stages in turn, and equals the module."""
 
-    def __init__(self, module: nn.Module, traced: Traced, options: Options, loss_path: Any) -> None:
+    def __init__(
+        self, module: nn.Module, traced: Traced, options: SplitOptions, loss_path: Any
+    ) -> None:
         super().__init__()
         self.module = module
         self.num_stages = len(traced.stages)
@@ -50,7 +52,7 @@ class Pipe(nn.Module):
             self._traces[1:] = [traced, *self._traces[1:_MOST_TRACES]]
         given = leaves(args, kwargs)
         values = [given[position] for position in traced.positions.values()]
-        with as_traced(traced):
+        with autocast_as_traced(traced):
             for stage in traced.stages:
                 values = stage.gm(*map(traced.value, stage.held), *values)
         return traced.result(values)
@@ -106,7 +108,7 @@ class Pipe(nn.Module):
             self._copies = Copies([each for each in names.values() if len(each) > 1])
 
         def examples(nodes: Sequence[fx.Node]) -> tuple[Tensor, ...]:
-            blanks = (Spec.of(node).empty({}, torch.device("meta")) for node in nodes)
+            blanks = (TensorMeta.of(node).empty({}, torch.device("meta")) for node in nodes)
             pairs = zip(blanks, nodes, strict=True)
             return tuple(blank.requires_grad_(node in traced.needs_grad) for blank, node in pairs)
 
@@ -194,7 +196,7 @@ def pipeline(
         raise TypeError(f"`split_policy` must be a function gm -> gm, not {split_policy!r}.")
     spec = checked_spec({} if split_spec is None else split_spec, "split_spec")
     check_names(spec, dict(module.named_modules(remove_duplicate=False)), "split_spec", "submodule")
-    options = Options(spec, split_policy, _replicated(multi_use_param_spec, module))
+    options = SplitOptions(spec, split_policy, _replicated(multi_use_param_spec, module))
     traced = Traced(stand_ins(module, mb_args, mb_kwargs or {}), options)
     if output_loss_value_spec is None:
         output_loss_value_spec = getattr(module, "output_loss_value_spec", None)

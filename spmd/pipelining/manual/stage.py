@@ -14,13 +14,13 @@ from torch import Tensor, fx, nn
 from spmd._torch import tracing
 from spmd._torch.tracing import graph_module
 from spmd.partition.call import origin
-from spmd.pipelining.manual.forward import ROOT, Stage, Traced, leaves, store
+from spmd.pipelining.manual.forward import ROOT, Traced, TracedStage, leaves, store
 from spmd.pipelining.microbatches import is_random
 
 _CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
-def as_traced(traced: Traced) -> contextlib.AbstractContextManager[Any]:
+def autocast_as_traced(traced: Traced) -> contextlib.AbstractContextManager[Any]:
     """A graph that was traced under autocast has its casts already."""
     return tracing.no_autocast() if traced.autocast else contextlib.nullcontext()
 
@@ -114,7 +114,7 @@ class StageModule(nn.Module):
         self, traced: Traced, index: int, state: dict[str, Tensor], saved: set[str]
     ) -> None:
         super().__init__()
-        stage: Stage = traced.stages[index]
+        stage: TracedStage = traced.stages[index]
         names = {id(tensor): name for name, tensor in state.items()}
         for name, tensor in state.items():
             self._register(name, tensor, name in saved)
@@ -180,7 +180,7 @@ class StageModule(nn.Module):
         if device not in self._graphs:
             self._graphs[device] = _on_device(self._graphs[None], device)  # type: ignore[index, arg-type]
         self._check_mode(self._graphs[None])
-        with as_traced(traced):
+        with autocast_as_traced(traced):
             outputs = self._graphs[device](*held, *taken)  # type: ignore[index]
         if self._index == len(traced.stages) - 1:
             return traced.result(outputs)

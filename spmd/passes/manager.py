@@ -33,13 +33,9 @@ from spmd.passes.lower.heads import sum_heads_in_buckets
 from spmd.passes.lower.layouts import pin_layouts
 from spmd.passes.lower.norms import merge_norms
 from spmd.passes.lower.parameter_casts import merge_casts
-from spmd.passes.lower.parameter_gathers import (
-    gather_updates,
-    prefetch,
-    regather,
-    start_gathers_early,
-)
+from spmd.passes.lower.parameter_gathers import prefetch, regather
 from spmd.passes.lower.spent_operands import reuse_spent_operands
+from spmd.passes.lower.update_gathers import gather_updates, start_gathers_early
 from spmd.passes.lower.uploads import upload_asynchronously
 from spmd.passes.memory.activations import repeat_marked
 from spmd.passes.memory.arena import plan_memory

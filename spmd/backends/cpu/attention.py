@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, fx
 
 from spmd._torch.shapes import largest
-from spmd.backends.attention import KERNELS, Saved, rewrite_attention, run_math, run_op
+from spmd.backends.attention import KERNELS, Saved, run_math, run_op
+from spmd.backends.attention_rewrite import rewrite_attention
 from spmd.backends.cpu import native
 from spmd.ir.attention import Spec, attention_nodes, dense_bias, empty_result, query_position
 from spmd.ir.layouts import dense_rows

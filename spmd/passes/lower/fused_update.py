@@ -13,7 +13,7 @@ from spmd.ir.nodes import ancestors, erase, group_by, insert_call, static_value
 from spmd.passes.context import Context
 from spmd.passes.lower.elementwise_chains import Chain, Operand, is_elementwise
 from spmd.passes.lower.multi_tensor_apply import ChainKernel, Update, call_arguments
-from spmd.passes.lower.parameter_gathers import gather_order
+from spmd.passes.lower.update_gathers import gather_order
 
 _WORTH_A_KERNEL = 2**16  # elements, for a chain that is like no other
 

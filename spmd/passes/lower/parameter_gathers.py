@@ -1,19 +1,19 @@
-"""Gathers sharded parameters: for compute a block at a time, and after a sharded update."""
+"""Gathers sharded parameters for compute, a block at a time."""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import fx
 
 from spmd import ir
-from spmd._torch.ops import CAST, is_aten, is_view
+from spmd._torch.ops import CAST, is_view
 from spmd.ir import collectives
 from spmd.ir.blocks import spans
-from spmd.ir.collectives import BucketedCollective, check_kept, collective_of, start
+from spmd.ir.collectives import BucketedCollective, check_kept, start
 from spmd.ir.effects import Effects, drop_dead_nodes
 from spmd.ir.nodes import (
     calls_of,
@@ -23,10 +23,7 @@ from spmd.ir.nodes import (
     group_by,
     insert_finish,
     insert_lowered,
-    insert_op,
     is_cast,
-    move_after,
-    only_user,
     past_placeholders,
     remake_inputs,
     static_value,
@@ -37,10 +34,9 @@ from spmd.passes.context import Context
 aten = torch.ops.aten
 
 _CHEAP = {CAST, aten.clone.default, aten.cat.default, operator.getitem}
-_MOST_SHARED_BYTES = 64 * 2**20  # in one exchange of updated rows, which may pack them all
 
 
-def _gathers(graph: fx.Graph, purpose: str, effects: Effects) -> list[fx.Node]:
+def movable_gathers(graph: fx.Graph, purpose: str, effects: Effects) -> list[fx.Node]:
     return [
         node
         for node in calls_of(graph, collectives.all_gather)
@@ -53,7 +49,7 @@ def _gathers(graph: fx.Graph, purpose: str, effects: Effects) -> list[fx.Node]:
     ]
 
 
-def _collective(gathers: Sequence[Any], context: Context, **options: Any) -> BucketedCollective:
+def merged_gather(gathers: Sequence[Any], context: Context, **options: Any) -> BucketedCollective:
     """The gathers, which are of one kind, as one."""
     purpose, group = gathers[0].meta["purpose"], gathers[0].args[4]
     dtype, device = dtype_and_device(gathers[0])
@@ -69,7 +65,8 @@ def _stored(gather: fx.Node, effects: Effects) -> fx.Node:
     return shard.all_input_nodes[0] if is_cast(shard) and effects.is_free(shard) else shard
 
 
-def _by_kind(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
+def alike_gathers(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
+    """Groups those that can be merged: of one process group, dtype and device."""
     return list(group_by(gathers, lambda node: (node.args[4], dtype_and_device(node))).values())
 
 
@@ -80,7 +77,7 @@ def gathered_values(graph: fx.Graph, effects: Effects) -> dict[fx.Node, list[fx.
     """
     sources = {
         node: [node]
-        for node in _gathers(graph, "parameter", effects)
+        for node in movable_gathers(graph, "parameter", effects)
         if node.users and _stored(node, effects).op == "placeholder"
     }
     for node in graph.nodes if sources else ():
@@ -189,10 +186,12 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
         here, ahead = heads[index], heads[max(index - lead, 0)]
         started = {}
         kept = [node for node in gathers if parameter_name(node) in context.choices.kept]
-        for alike in _by_kind(kept) + _by_kind([node for node in gathers if node not in kept]):
+        for alike in alike_gathers(kept) + alike_gathers(
+            [node for node in gathers if node not in kept]
+        ):
             shards = [_stored(node, effects) for node in alike]
             is_written, shards = not written.isdisjoint(shards), list(map(_by_rows, alike, shards))
-            c = _collective(alike, context, is_written=is_written)
+            c = merged_gather(alike, context, is_written=is_written)
             started[c], node = alike, insert_lowered(ahead, start, shards, collective=c)
             # To know that a result outlasted a call, the host must compare it with the shards.
             if alike[0] in kept and c.result is not None and not context.target.is_asynchronous:
@@ -206,88 +205,3 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
         insert_lowered(min(starts.values()), check_kept, given, collectives=list(starts))
     erase(marked)
     drop_dead_nodes(graph)
-
-
-def gather_updates(gm: fx.GraphModule, context: Context) -> None:
-    """Write a rank's updated rows into the parameter, then exchange all the rows in place."""
-    graph = gm.graph
-    effects = Effects(graph)
-    write_backs = set(effects.write_backs)
-    gathers = []
-    for node in _gathers(graph, "update", effects):
-        write = only_user(node)
-        if write is None or write not in write_backs or write.args[1] is not node:
-            continue
-        target = write.all_input_nodes[0]
-        old, new = static_value(target), node.meta["val"]
-        if target.op != "placeholder" or old is None or not old.is_contiguous():
-            continue
-        if (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device):
-            gathers.append(node)
-
-    targets = {node: next(iter(node.users)).all_input_nodes[0] for node in gathers}
-    for node, target in targets.items():
-        (write,), (shard, _, sizes, rank, _) = node.users, cast(Any, node.args)
-        first, count = sum(sizes[:rank]), sizes[rank]
-        with graph.inserting_before(node):
-            rows = graph.call_function(aten.slice.Tensor, (target, 0, first, first + count))
-        rows.meta["val"] = target.meta["val"].narrow(0, first, count)
-        with graph.inserting_before(write):
-            insert_op(graph, write.target, (rows, shard), like=write)
-        graph.erase_node(write)
-
-    least = 2**18 if context.choices.defer else 2**23  # a forward pass waits for each in turn
-    enough = min(max(sum(map(even_bytes, gathers)) // 8, least), _MOST_SHARED_BYTES)
-    batches: list[list[fx.Node]] = []
-    for alike in _by_kind(sorted(gathers, key=targets.__getitem__)):
-        size = enough
-        for node in alike:
-            if size >= enough:
-                batches.append([])
-                size = 0
-            batches[-1].append(node)
-            size += even_bytes(node)
-    place = output = graph.output_node()
-    for batch in batches:  # each starts before the wait for the one before
-        collective, wholes = _collective(batch, context), [targets[node] for node in batch]
-        insert_lowered(place, start, wholes, collective=collective).meta["writes"] = True
-        place = insert_lowered(output, collectives.finish, collective=collective)
-    erase(gathers)
-
-
-def _update_gathers(graph: fx.Graph) -> list[fx.Node]:
-    """The starts and finishes of the exchanges that follow a sharded update."""
-    return [n for n in graph.nodes if (each := collective_of(n)) and each.purpose == "update"]
-
-
-def gather_order(graph: fx.Graph) -> dict[fx.Node, int]:
-    """For each parameter whose rows are exchanged, a number that rises with its exchange."""
-    return {
-        arg: turn
-        for turn, node in enumerate(_update_gathers(graph))
-        for arg in node.all_input_nodes
-    }
-
-
-def start_gathers_early(gm: fx.GraphModule, context: Context) -> None:
-    """Start each exchange once its parameters are written, and no longer read.
-
-    It passes no other communication, whose order must be the same on all ranks.
-    """
-    shares = _update_gathers(gm.graph)
-    if not shares:
-        return
-    effects = Effects(gm.graph)
-    place = shares[0].prev
-    while place.op != "placeholder" and not _may_communicate(place):
-        place = place.prev
-    for node in shares:
-        readers = [each for whole in node.all_input_nodes for each in effects.readers(whole)]
-        move_after(max([place, *(each for each in readers if each < node)]), node)
-        place = node
-
-
-def _may_communicate(node: fx.Node) -> bool:
-    if node.op == "call_module":
-        return "writes" not in node.meta
-    return not is_aten(node.target) and node.target is not operator.getitem

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from spmd._torch.ddp import ignored_buffers
 from spmd.checkpoint import files, folder, values
 from spmd.checkpoint.background import finish_last, in_background
 from spmd.checkpoint.objects import (
@@ -98,7 +99,7 @@ class _Snapshot:
     def _rank_buffers(self, name: str, module: nn.Module) -> dict[str, Any]:
         """The buffers that a step leaves to each rank, such as a meter's, if they differ."""
         is_model = next(module.parameters(), None) is not None
-        ignored = vars(module).get("_ddp_params_and_buffers_to_ignore", ())
+        ignored = set(ignored_buffers(module))
         buffers = {
             key: each
             for key, each in module.named_buffers()

@@ -154,6 +154,21 @@ def test_a_meter_and_a_buffer_that_ddp_ignores_stay_each_ranks_own(ranks, tmp_pa
         assert loaded() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("named", [["running_var"], []])
+def test_a_buffer_that_a_ddp_wrapper_leaves_alone_stays_each_ranks_own(ranks, tmp_path, named):
+    def job():
+        norm = nn.BatchNorm1d(2)
+        norm._ddp_params_and_buffers_to_ignore = named
+        model = nn.parallel.DistributedDataParallel(norm, broadcast_buffers=bool(named))
+        norm.running_var.fill_(dist.get_rank() + 1)
+        spmd.save(tmp_path, {"model": model})
+        norm.running_var.zero_()
+        spmd.load(tmp_path, {"model": model})
+        return norm.running_var[0].item()
+
+    assert ranks(2).run(job) == [1, 2]
+
+
 def test_state_that_only_one_rank_holds_is_saved_by_that_rank(ranks, tmp_path):
     def job():
         model = nn.Sequential(net(0), net(1))

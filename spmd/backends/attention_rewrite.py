@@ -9,12 +9,7 @@ import torch
 from torch import fx
 
 from spmd.backends.attention import Kernel, Saved
-from spmd.ir.attention import (
-    Spec,
-    attention_nodes,
-    query_position,
-    spec_of,
-)
+from spmd.ir.attention import Spec, attention_nodes, query_position, spec_of
 from spmd.ir.rewriting import erase_unused, has_values, nodes_between, replace_results
 from spmd.partition.decompose import record
 from spmd.partition.emit import Emitter

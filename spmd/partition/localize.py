@@ -144,12 +144,8 @@ class _Localizer:
         is_first = is_shard(source[axis], ATTENTION)  # it lies within the other axes' shards
         others, own = (source, wanted) if is_first else (wanted, source)
         between = with_placement(others, axis, own[axis])
-        is_new = between not in (source, wanted)
-        return (
-            between
-            if is_new and consistent(shape_of(value.meta["val"]), between, self._axes)
-            else None
-        )
+        is_new, shape = between not in (source, wanted), shape_of(value.meta["val"])
+        return between if is_new and consistent(shape, between, self._axes) else None
 
     def _keep_only_tokens(self, call: ShardedCall, axis: int) -> None:
         """Forgets what the forward pass gathered for attention, so that it is freed there."""

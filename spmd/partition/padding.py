@@ -49,6 +49,7 @@ _PRODUCTS = {"mul", "logical_and", "bitwise_and"}
 _CHOICES = {"where", "masked_fill", "index_put"}
 _NEGATIONS = {"logical_not", "bitwise_not", "rsub"}
 _KEEP_ZEROS = {"neg", "abs", "pow", "sqrt", "relu", "tanh", "div", "sum", "_to_copy", "gather"}
+_KEEP_HIDDEN = {"mul", "div", "_to_copy", "maximum", "clamp", "clamp_min"}
 
 
 def padding_problem(graph: fx.Graph, symbols: set[sympy.Symbol]) -> str | None:
@@ -185,14 +186,7 @@ class _Analysis:
         )
         # Scaling and clamping keep scores hidden, but a product with a mask hides none.
         is_score = Fact.HIDDEN in facts[0] and Fact.MASK not in facts[0]
-        is_hidden |= is_score and name in (
-            "mul",
-            "div",
-            "_to_copy",
-            "maximum",
-            "clamp",
-            "clamp_min",
-        )
+        is_hidden |= is_score and name in _KEEP_HIDDEN
         return (Fact.ZEROED if is_zeroed else Fact.NONE) | (Fact.HIDDEN if is_hidden else Fact.NONE)
 
     def _problem(self, call: Call, read: list[int]) -> str | None:

@@ -136,11 +136,8 @@ class _JoinedBatch:
         for total, node in totals.items():
             _check_unscaled(total, node, shared)
         for total, node in totals.items():
-            op = (
-                aten.div.Tensor
-                if total.meta["val"].is_floating_point()
-                else aten.floor_divide.default
-            )
+            is_float = total.meta["val"].is_floating_point()
+            op = aten.div.Tensor if is_float else aten.floor_divide.default
             with self._graph.inserting_after(total):
                 share = insert_op(self._graph, op, (total, self._copies[node]), total)
             total.replace_all_uses_with(share, lambda user: user is not share)  # noqa: B023

@@ -20,13 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from spmd._torch.shapes import largest
-from spmd.backends.attention import (
-    Saved,
-    run_math,
-    run_op,
-    runs_in_parts,
-    with_bias,
-)
+from spmd.backends.attention import Saved, run_math, run_op, runs_in_parts, with_bias
 from spmd.backends.attention_rewrite import rewrite_attention
 from spmd.errors import SpmdError
 from spmd.ir.attention import Spec, repeat_heads, sum_heads

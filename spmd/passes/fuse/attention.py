@@ -107,10 +107,8 @@ def _dtype(argument: Any) -> torch.dtype | None:
 
 def _ids(part: fx.Node, lengths: Shape) -> Any:
     """The queries' ids and the keys', if the part compares such."""
-    if part.target is aten.eq.Tensor and {*map(_dtype, part.args)} in (
-        {torch.int64},
-        {torch.int32},
-    ):
+    dtypes = {*map(_dtype, part.args)} if part.target is aten.eq.Tensor else None
+    if dtypes in ({torch.int64}, {torch.int32}):
         for pair in (part.args, part.args[::-1]):
             if [_padded(_shape(each))[2:] for each in pair] == [(lengths[0], 1), (1, lengths[1])]:  # type: ignore[arg-type]
                 return pair

@@ -26,9 +26,8 @@ _SCORE = sympy.symbols("batch head query key", cls=sympy.Dummy, integer=True, no
 _QUERY, _KEY = _SCORE[2:]
 _DEPTH = 64
 _WHOLE = torch.int32, torch.int64  # narrower integers wrap around
-HIDING = sympy.Float(
-    -1e30
-)  # added to a score, this leaves it no weight beside one that is not hidden
+# Added to a score, this leaves it no weight beside one that is not hidden.
+HIDING = sympy.Float(-1e30)
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "abs")},

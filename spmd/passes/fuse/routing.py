@@ -307,11 +307,9 @@ class _Match:
 def _untransposed(node: Any) -> fx.Node | None:
     """What the node is a transpose of, in its last two dimensions."""
     ndim = node.meta["val"].ndim
-    is_last = node.target is aten.transpose.int and {d % ndim for d in node.args[1:]} == {
-        ndim - 2,
-        ndim - 1,
-    }
-    return node.args[0] if is_last or node.target is aten.t.default else None
+    swapped = {dim % ndim for dim in node.args[1:]} if node.target is aten.transpose.int else None
+    is_last = swapped == {ndim - 2, ndim - 1} or node.target is aten.t.default
+    return node.args[0] if is_last else None
 
 
 def _only_counts(node: fx.Node) -> bool:

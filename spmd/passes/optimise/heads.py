@@ -26,19 +26,8 @@ from spmd.passes.optimise.bounds_checks import from_inputs
 aten = torch.ops.aten
 
 # A row that is left out has made-up statistics. These ops keep them finite, so a mask zeroes them.
-_KEEP_FINITE: tuple[str, ...] = (
-    *COPIES,
-    "neg",
-    "add",
-    "sub",
-    "rsub",
-    "mul",
-    "eq",
-    "ne",
-    "masked_fill",
-    "where",
-)
-_KEEP_FINITE += ("bitwise_and", "logical_and")
+_KEEP_FINITE = {*COPIES, "neg", "add", "sub", "rsub", "mul", "eq", "ne", "masked_fill", "where"}
+_KEEP_FINITE |= {"bitwise_and", "logical_and"}
 # With ones for their operands, these give a zero only where they always do.
 _KEEP_SUPPORT: tuple[str, ...] = (*COPIES, *RESHAPES, *PERMUTES, "neg", "mul", "div", "where")
 _KEEP_SUPPORT += ("masked_fill", "expand", "select", "slice", "slice_scatter", "cat", "stack")
@@ -167,11 +156,8 @@ def _linear_part(
     values: list[fx.Node], late: set[fx.Node], names: tuple[str, ...] | None = None
 ) -> tuple[set[fx.Node], list[fx.Node]]:
     """The linear ops that end in the values, and the `late` values from which they start."""
-    linear, sources, waiting = (
-        set(),
-        dict[fx.Node, None](),
-        [each for each in values if each in late],
-    )
+    linear, sources = set(), dict[fx.Node, None]()
+    waiting = [each for each in values if each in late]
     while waiting:
         call = Call(node := waiting.pop())
         given = {i for i, each in enumerate(call.operands) if each in late}

@@ -86,11 +86,7 @@ def _before_round_trip(cast: fx.Node) -> fx.Node | None:
         return None
     source = widened.all_input_nodes[0]
     first, wide, last = (node.meta.get("val") for node in (source, widened, cast))
-    if (
-        "sharding" not in cast.meta
-        or first is None
-        or wide is None
-        or kind_of(first) != kind_of(last)
-    ):
+    if "sharding" not in cast.meta or first is None or wide is None:
         return None
-    return source if torch.promote_types(first.dtype, wide.dtype) == wide.dtype else None
+    is_exact = torch.promote_types(first.dtype, wide.dtype) == wide.dtype
+    return source if is_exact and kind_of(first) == kind_of(last) else None

@@ -92,10 +92,8 @@ class Pipe(nn.Module):
         self, stage_index: int, device: torch.device | str, group: dist.ProcessGroup | None = None
     ) -> Any:
         """Moves one stage to `device`, for a schedule of `torch.distributed.pipelining` to run."""
-        from spmd.pipelining.manual.scheduled import (
-            Copies,
-            ScheduledStage,  # torch's import is slow
-        )
+        # Imported late, as torch's pipelining is slow to import.
+        from spmd.pipelining.manual.scheduled import Copies, ScheduledStage
 
         module, traced = self._stage(stage_index, "stage_index"), self._traces[0]
         if not dist.is_initialized():

@@ -104,7 +104,7 @@ def is_widening_cast(node: fx.Node) -> bool:
 
 
 def is_full_of(node: fx.Node, number: int) -> bool:
-    return node.target is aten.full.default and node.args[1] == number
+    return node.target is aten.full.default and bool(node.args[1] == number)
 
 
 def permutation(node: fx.Node) -> list[int] | None:

@@ -71,7 +71,7 @@ def replace_results(node: fx.Node, results: Sequence[Any]) -> None:
         node.replace_all_uses_with(results[0])
     for item in list(node.users):
         for user in list(item.users):  # unlike `replace_all_uses_with`, this can put in a None
-            user.replace_input_with(item, results[item.args[1]])  # type: ignore[call-overload]
+            user.replace_input_with(item, results[item.args[1]])  # type: ignore[index]
         node.graph.erase_node(item)
     node.graph.erase_node(node)
 

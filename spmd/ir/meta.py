@@ -137,7 +137,7 @@ class NodeMeta(TypedDict, total=False):
     terms: list[tuple[Any, bool]]  # cost. For each argument: the op applied, and if it is added.
 
     # Lower, on other nodes ->
-    unit: int  # lowering. On a gather: the number of the group that it is merged with.
+    unit: tuple[int, int]  # lowering. On a gather: its group, and how many gathers follow it.
     lives_in: Any  # arena, verifier, cost. The `BufferAllocation` that holds the value.
     slot: tuple[int, int]  # runtime, cost. On a reduced gradient: its bucket, and its index there.
     deferred: Literal[True]  # runtime. It runs at the start of the next call.

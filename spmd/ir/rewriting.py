@@ -49,6 +49,21 @@ def dense(emit: Emit, value: fx.Node) -> fx.Node:
     return emit(torch.ops.aten.clone.default, value, memory_format=torch.contiguous_format)
 
 
+def move_dim_first(node: fx.Node, dim: int) -> list[int]:
+    """Takes the node to give its value with `dim` first, and permutes it back for its users.
+
+    Returns the new order of the dimensions, by which the caller must permute the operand.
+    """
+    value, users = node.meta["val"], list(node.users)
+    order = [dim, *(each for each in range(value.dim()) if each != dim)]
+    node.meta["val"] = value.new_empty([value.shape[each] for each in order])
+    emit, back = emitter(node, before=node.next), [*map(order.index, sorted(order))]
+    result = dense(emit, emit(torch.ops.aten.permute.default, node, back))
+    for user in users:
+        user.replace_input_with(node, result)
+    return order
+
+
 def erase_unused(node: fx.Node) -> None:
     """Erases a pure node that nothing uses, and then those that only it used."""
     waiting = {node: None}

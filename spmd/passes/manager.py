@@ -27,7 +27,12 @@ from spmd.passes.lower.commit import place_commit, sink_update, write_back_early
 from spmd.passes.lower.defer import mark_deferred
 from spmd.passes.lower.embeddings import add_rows_in_place
 from spmd.passes.lower.fused_update import fuse_update
-from spmd.passes.lower.gradient_buckets import bucket_gradients, delay_waits, order_gradients
+from spmd.passes.lower.gradient_buckets import (
+    bucket_gradients,
+    delay_waits,
+    order_gradients,
+    scatter_by_rows,
+)
 from spmd.passes.lower.gradient_shards import add_shards_early
 from spmd.passes.lower.heads import sum_heads_in_buckets
 from spmd.passes.lower.layouts import pin_layouts
@@ -96,6 +101,7 @@ def preparing_passes(target: Target) -> list[Pass]:
         lower_routing,  # before anything that predicts memory, as it makes the rows' real sizes
         overlap_routing,  # before the order of the gradients is noted
         size_heads,  # before anything that predicts memory
+        scatter_by_rows,  # before the order of the gradients is noted, which looks for these
         order_gradients,  # before rewrites whose choices follow a rank's own shapes
         fuse_cross_entropy_backward,  # after the bounds checks, as it drops an op that takes labels
         *target.rewrites,  # after the passes above, which make products and drop aliases

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import fx
 
 from spmd.ir import collectives
@@ -13,6 +14,7 @@ from spmd.ir.blocks import block, span_ends, span_numbers
 from spmd.ir.collectives import BucketedCollective, advance, fill, start
 from spmd.ir.effects import Effects, drop_dead_nodes, is_collective
 from spmd.ir.nodes import (
+    calls_of,
     dtype_and_device,
     erase,
     even_bytes,
@@ -24,6 +26,7 @@ from spmd.ir.nodes import (
     phase,
     static_value,
 )
+from spmd.ir.rewriting import emitter, move_dim_first
 from spmd.passes.context import Context
 from spmd.passes.lower.gradient_terms import DIRECT_BYTES, Term, split_terms
 
@@ -74,7 +77,7 @@ def _find(graph: fx.Graph, effects: Effects) -> list[_Gradient]:
         args: Any = node.args
         if _is_sum(node, effects):
             gradient = _Gradient([node, *node.users], [args[2]])
-        elif node.target is collectives.reduce_scatter and args[1] == 0 and effects.is_free(node):
+        elif is_gradient_scatter(node) and args[1] == 0 and effects.is_free(node):
             gradient = _Gradient([node], [args[4]], tuple(args[2]))
         else:
             continue
@@ -84,6 +87,20 @@ def _find(graph: fx.Graph, effects: Effects) -> list[_Gradient]:
         taken.update(gradient.chain)
         found.append(gradient)
     return found
+
+
+def scatter_by_rows(gm: fx.GraphModule, context: Context) -> None:
+    """Makes each gradient's first scatter one of rows, which is all that a bucket can take."""
+    scatters = list(filter(is_gradient_scatter, calls_of(gm.graph, collectives.reduce_scatter)))
+    for node in [each for each in scatters if not is_gradient_scatter(each.all_input_nodes[0])]:
+        whole, dim = cast(tuple[fx.Node, int], node.args[:2])
+        if dim and static_value(whole) is not None:
+            rows = emitter(node)(torch.ops.aten.permute.default, whole, move_dim_first(node, dim))
+            node.args = rows, 0, *node.args[2:]
+
+
+def is_gradient_scatter(node: fx.Node) -> bool:
+    return node.target is collectives.reduce_scatter and node.meta.get("purpose") == "gradient"
 
 
 def _lift(node: fx.Node, effects: Effects) -> None:

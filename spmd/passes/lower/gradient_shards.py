@@ -1,6 +1,8 @@
-"""Takes accumulated gradients out of their buckets while the backward pass goes on."""
+"""Takes gradients out of their buckets while the backward pass goes on."""
 
 from __future__ import annotations
+
+import itertools
 
 import torch
 from torch import fx
@@ -9,31 +11,38 @@ from spmd._torch.ops import CAST
 from spmd.ir.collectives import advance, bucketed, finish
 from spmd.ir.nodes import only_user
 from spmd.passes.context import Context
+from spmd.passes.lower.gradient_buckets import is_gradient_scatter
 
 aten = torch.ops.aten
+
+_COPIES = CAST, aten.clone.default, aten.permute.default
 
 
 def _scales(node: fx.Node) -> bool:
     return node.target is aten.mul.Tensor and isinstance(node.args[1], float)
 
 
-def _way_to_total(shard: fx.Node) -> list[fx.Node] | None:
-    """The ops that make a reduced shard a `.grad` that outlives the pass, if it becomes one."""
+def _way_to_total(shard: fx.Node) -> list[fx.Node]:
+    """The ops that make a reduced shard a `.grad` that outlives the pass, or scatter it further."""
     way, user = [], only_user(shard)
-    while user is not None and (_scales(user) or user.target in (CAST, aten.clone.default)):
+    while user and (_scales(user) or user.target in _COPIES or is_gradient_scatter(user)):
         way.append(user)
         user = only_user(user)
     if user is None or not (user.op == "output" or "accumulates" in user.meta):
-        return None
+        return list(itertools.dropwhile(lambda node: not is_gradient_scatter(node), way[::-1]))[
+            ::-1
+        ]
     is_added = user.op != "output" and user.args[1] is [shard, *way][-1]
     return [*way, user] if is_added else way
 
 
 def _shortened(way: list[fx.Node]) -> list[fx.Node]:
     """Folds the scaling that averages a shard into the copy or the sum that follows it."""
-    if len(way) != 2 or not _scales(way[0]) or way[1].target is CAST or _scales(way[1]):
+    if len(way) != 2 or not _scales(way[0]):
         return way
     scaled, last = way
+    if last.target is not aten.clone.default and "accumulates" not in last.meta:
+        return way
     if last.target is aten.clone.default:
         last.replace_all_uses_with(scaled)
         last.graph.erase_node(last)
@@ -44,7 +53,7 @@ def _shortened(way: list[fx.Node]) -> list[fx.Node]:
 
 
 def add_shards_early(gm: fx.GraphModule, context: Context) -> None:
-    """Adds each bucket's shards to their totals as soon as they arrive, which frees the bucket."""
+    """Adds up or scatters each bucket's shards as soon as they arrive, which frees the bucket."""
     scatters = [(c, n) for c, n in bucketed(gm.graph).items() if c.kind == "reduce_scatter"]
     arrivals = sorted(nodes[advance] for _, nodes in scatters)
     for collective, nodes in scatters:

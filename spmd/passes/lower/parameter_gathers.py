@@ -16,6 +16,7 @@ from spmd.ir.blocks import spans
 from spmd.ir.collectives import BucketedCollective, check_kept, start
 from spmd.ir.effects import Effects, drop_dead_nodes
 from spmd.ir.nodes import (
+    ancestors,
     calls_of,
     dtype_and_device,
     erase,
@@ -24,11 +25,12 @@ from spmd.ir.nodes import (
     insert_finish,
     insert_lowered,
     is_cast,
+    look_through,
     past_placeholders,
     remake_inputs,
     static_value,
 )
-from spmd.ir.rewriting import dense, emitter
+from spmd.ir.rewriting import emitter, move_dim_first
 from spmd.passes.context import Context
 
 aten = torch.ops.aten
@@ -73,15 +75,16 @@ def alike_gathers(gathers: Sequence[fx.Node]) -> list[list[fx.Node]]:
 def gathered_values(graph: fx.Graph, effects: Effects) -> dict[fx.Node, list[fx.Node]]:
     """What `regather` makes anew for each use, each with the gathers that it needs.
 
-    That is the gathers of parameters, and the views and casts that follow from them.
+    That is the gathers of parameters, and the views and casts that follow from them. A parameter
+    that is sharded along several mesh dimensions has a gather for each. The last stands for all.
     """
-    sources = {
-        node: [node]
-        for node in movable_gathers(graph, "parameter", effects)
-        if node.users and _stored(node, effects).op == "placeholder"
-    }
-    for node in graph.nodes if sources else ():
-        if (is_view(node.target) or node.target in _CHEAP) and effects.is_free(node):
+    gathers = {node for node in movable_gathers(graph, "parameter", effects) if node.users}
+    sources: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes if gathers else ():
+        if node in gathers:
+            if (shard := _stored(node, effects)).op == "placeholder" or shard in sources:
+                sources[node] = [node]
+        elif (is_view(node.target) or node.target in _CHEAP) and effects.is_free(node):
             tensors = [arg for arg in node.all_input_nodes if effects.roots(arg)]
             if tensors and all(arg in sources for arg in tensors):
                 sources[node] = list(dict.fromkeys(g for arg in tensors for g in sources[arg]))
@@ -89,8 +92,7 @@ def gathered_values(graph: fx.Graph, effects: Effects) -> dict[fx.Node, list[fx.
 
 
 def parameter_name(gather: fx.Node) -> str:
-    shard = gather.all_input_nodes[0]
-    shard = shard.all_input_nodes[0] if shard.target is CAST else shard
+    shard = look_through(gather, lambda node: bool(node.all_input_nodes))
     return str(shard.meta["input"].name if "input" in shard.meta else shard.name)
 
 
@@ -103,7 +105,8 @@ def _units_ahead(gathers: Sequence[fx.Node], context: Context) -> int:
 def regather(gm: fx.GraphModule, context: Context) -> None:
     """Gather each parameter anew for each part of the step that uses it, so it is freed between.
 
-    Consecutive spans form a unit, whose gathers stand at its start with `meta["unit"]`.
+    Consecutive spans form a unit, whose gathers stand at its start. Each has in `meta["unit"]` that
+    unit, and how many more gathers its result goes through.
     """
     graph = gm.graph
     effects = Effects(graph)
@@ -112,10 +115,12 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     shards = {node: _stored(node, effects) for node in gathers}
     if not gathers:
         return
+    inner = {each for shard in shards.values() for each in sources.get(shard, ())}
     kept = {node for node in gathers if parameter_name(node) in context.choices.kept}
     pinned = [node for node in gathers if "pinned" in node.meta]
     transport = context.transport(str(gathers[0].args[4]), gathers[0].meta["val"].device)
-    total, has_budget = sum(map(even_bytes, gathers)), context.memory_budget is not None
+    total = sum(even_bytes(node) for node in gathers if node not in inner)
+    has_budget = context.memory_budget is not None
     enough = context.gather_bytes or transport.bucket_bytes(total, 2**18, has_budget)
     # The arena has room for the largest anyway, and it is usually an embedding tied to the head.
     largest, lead = max(gathers, key=even_bytes), _units_ahead(gathers, context)
@@ -142,8 +147,7 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
             stays = node in kept or (node is largest and when == span.phase)
             if node not in copies or (is_far and not stays):
                 with graph.inserting_before(head):
-                    copies[node] = graph.node_copy(node, _recast)
-                copies[node].meta["unit"] = unit
+                    copies[node] = _gathered_again(node, unit)
             size += even_bytes(node) if then != unit else 0
             last_use[node] = unit, span.phase
         remade = {node: copies[node] for node in used}
@@ -153,8 +157,15 @@ def regather(gm: fx.GraphModule, context: Context) -> None:
     drop_dead_nodes(graph)
 
 
-def _recast(shard: fx.Node) -> fx.Node:
-    return shard.graph.node_copy(shard) if shard.target is CAST else shard
+def _gathered_again(node: fx.Node, unit: int, depth: int = 0) -> fx.Node:
+    """Copies the node, with all that lies between it and the stored shard."""
+    if node.op == "placeholder":
+        return node
+    is_gather = node.target is collectives.all_gather
+    copy = node.graph.node_copy(node, lambda arg: _gathered_again(arg, unit, depth + is_gather))
+    if is_gather:
+        copy.meta["unit"] = unit, depth
+    return copy
 
 
 def _by_rows(gather: fx.Node, shard: fx.Node) -> fx.Node:
@@ -162,21 +173,21 @@ def _by_rows(gather: fx.Node, shard: fx.Node) -> fx.Node:
     dim: Any = gather.args[1]
     if not dim:
         return shard
-    whole, users = gather.meta["val"], list(gather.users)
-    order = [dim, *(each for each in range(whole.dim()) if each != dim)]
-    gather.meta["val"] = whole.new_empty([whole.shape[each] for each in order])
-    emit = emitter(gather, before=gather.next)
-    result = dense(emit, emit(aten.permute.default, gather, [*map(order.index, sorted(order))]))
-    for user in users:
-        user.replace_input_with(gather, result)
+    order = move_dim_first(gather, dim)
     return emitter(shard, past_placeholders(shard).next)(aten.permute.default, shard, order)
 
 
 def prefetch(gm: fx.GraphModule, context: Context) -> None:
     """Merge each unit's gathers, and start them while the units before it compute."""
-    graph = gm.graph
+    marked = [node for node in calls_of(gm.graph, collectives.all_gather) if "unit" in node.meta]
+    depths = group_by(marked, lambda node: node.meta["unit"][1])
+    for depth in sorted(depths):  # a gather that feeds another starts ahead of that one's start
+        _prefetch(gm.graph, sorted(depths[depth]), context)
+    drop_dead_nodes(gm.graph)
+
+
+def _prefetch(graph: fx.Graph, marked: list[fx.Node], context: Context) -> None:
     effects = Effects(graph)
-    marked = [node for node in calls_of(graph, collectives.all_gather) if "unit" in node.meta]
     units = group_by(marked, lambda node: node.meta["unit"])
     written = {root for node in graph.nodes if ir.is_write(node) for root in effects.roots(node)}
     heads = [gathers[0] for gathers in units.values()]
@@ -190,11 +201,15 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
             [node for node in gathers if node not in kept]
         ):
             shards = [_stored(node, effects) for node in alike]
+            are_stored = all(shard.op == "placeholder" for shard in shards)
             is_written, shards = not written.isdisjoint(shards), list(map(_by_rows, alike, shards))
             c = merged_gather(alike, context, is_written=is_written)
             started[c], node = alike, insert_lowered(ahead, start, shards, collective=c)
+            for each in ancestors(shards, node.__lt__):
+                node.prepend(each)
             # To know that a result outlasted a call, the host must compare it with the shards.
-            if alike[0] in kept and c.result is not None and not context.target.is_asynchronous:
+            may_last = are_stored and not context.target.is_asynchronous
+            if alike[0] in kept and c.result is not None and may_last:
                 names = map(parameter_name, alike)
                 c.result.key = c.group, c.dtype, *zip(names, c.shapes, c.rows, strict=True)
                 checked.setdefault(c.group, {})[c] = node
@@ -204,4 +219,3 @@ def prefetch(gm: fx.GraphModule, context: Context) -> None:
         given = [node.args[0] for node in starts.values()]
         insert_lowered(min(starts.values()), check_kept, given, collectives=list(starts))
     erase(marked)
-    drop_dead_nodes(graph)

@@ -84,6 +84,13 @@ def peaks(prepare: Any, args: argparse.Namespace) -> list[int]:
     return found
 
 
+class _Echo(control.Channel):
+    """The other ranks, which do not exist, have what this one has."""
+
+    def gather(self, *args: Any, **kwargs: Any) -> list[Any]:
+        return super().gather(*args, **kwargs) * dist.get_world_size()
+
+
 @contextlib.contextmanager
 def job(ranks: int) -> Iterator[None]:
     if "RANK" in os.environ:
@@ -92,8 +99,8 @@ def job(ranks: int) -> Iterator[None]:
         yield
         dist.destroy_process_group()
         return
-    # There are no other ranks to agree with. The buffers are NCCL's, on the one fake group.
-    alone, nccl = control.Channel(), functools.partial(transports.NcclTransport, device=CPU)
+    # The buffers are NCCL's, on the fake groups.
+    alone, nccl = _Echo(), functools.partial(transports.NcclTransport, device=CPU)
     with (
         fake_world(ranks),
         mock.patch.object(control, "Channel", lambda group: alone),

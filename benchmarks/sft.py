@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import os
 import random
 import statistics
@@ -50,8 +51,8 @@ def examples() -> datasets.Dataset:
     return datasets.Dataset.from_list(rows)
 
 
-def llama() -> torch.nn.Module:
-    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4}
+def llama(layers: int) -> torch.nn.Module:
+    sizes = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": layers}
     config = transformers.LlamaConfig(
         vocab_size=VOCABULARY,
         num_attention_heads=4,
@@ -147,11 +148,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--contenders", nargs="+", choices=PEERS + STYLES, default=PEERS + STYLES)
     parser.add_argument("--rounds", type=int, default=6, help="timed steps of each contender")
+    parser.add_argument("--layers", type=int, default=4, help="with more, the head counts for less")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if min(args.rounds, args.layers) < 1:
+        parser.error("--rounds and --layers must be at least 1")
     prepare_processes(builds_header=False)
-    workload = dataclasses.replace(WORKLOADS["llama"], build=llama)
+    workload = dataclasses.replace(WORKLOADS["llama"], build=functools.partial(llama, args.layers))
     rows: dict[str, Any] = {}
     with ExitStack() as stack:
         jobs = {}

@@ -188,7 +188,7 @@ class Agreement:
             self._update = _maths(update)
         if self._is_joined or self._groups:
             inputs = self._of_all if self._is_joined else self._of_group
-            inputs.constants += sorted({f"{n!r} at {line}" for n, line in _literals(graph.nodes)})
+            inputs.constants += sorted({f"{n!r} in {line}" for n, line in _literals(graph.nodes)})
             inputs.constants += program.captured.choices
             self._ops = _ops(state_nodes(graph))
 
@@ -332,7 +332,9 @@ def _literals(nodes: Iterable[fx.Node]) -> Iterator[tuple[float, str]]:
         is_maths = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if is_maths or node.target in _TAKES_NUMBERS:
             numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int | float)]
-            yield from ((number, node.meta["origin"].source) for number in numbers)
+            # Without the file's name, which a launcher may make up for each rank.
+            _, _, line = node.meta["origin"].source.partition(" in ")
+            yield from ((number, line) for number in numbers)
 
 
 def _ops(nodes: Iterable[fx.Node]) -> list[str]:

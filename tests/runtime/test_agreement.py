@@ -1,5 +1,6 @@
 """Ranks that must have something in common get an error, whenever they start to differ in it."""
 
+import shutil
 import tempfile
 from unittest import mock
 
@@ -94,6 +95,19 @@ def test_a_mask_that_the_step_reaches_is_compared_however_it_is_written(ranks, m
             tensor[...] = 2 + rank
             refused(f"(?s)other values on rank 1.*{name}", step, objects, *batch)
             tensor[...] = 2
+
+    ranks(2).run(job)
+
+
+def test_each_rank_may_have_the_script_under_another_name(ranks):
+    def job():
+        def scaled(model, opt, x, y):
+            return oracle.train(model, opt, x * 0.5, y)
+
+        with tempfile.NamedTemporaryFile("w", suffix=".py") as copy:
+            shutil.copyfile(__file__, copy.name)
+            scaled.__code__ = scaled.__code__.replace(co_filename=copy.name)
+            oracle.check(scaled, mode=spmd.DTensorExpandMode(), calls=2)
 
     ranks(2).run(job)
 

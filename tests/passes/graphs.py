@@ -8,6 +8,7 @@ from spmd import backends, ir
 from spmd.backends import transport_for
 from spmd.comm.transports.requests import Request
 from spmd.ir import collectives
+from spmd.ir.nodes import last_node
 from spmd.passes.context import Context, Setting
 from spmd.passes.manager import copy_module, optimise, preparing_passes
 from spmd.runtime.buffers import BufferPool
@@ -22,12 +23,12 @@ def _graph():
 
 def enter(phase, module=""):
     """The ops traced from here on have this origin."""
-    next(reversed(_graph().nodes)).meta["next_origin"] = ir.Origin(phase, module)
+    last_node(_graph()).meta["next_origin"] = ir.Origin(phase, module)
 
 
 def _collective(op, purpose, *args):
     result = op(*args)
-    next(reversed(_graph().nodes)).meta["purpose"] = purpose
+    last_node(_graph()).meta["purpose"] = purpose
     return result
 
 

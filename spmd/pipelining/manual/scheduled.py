@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
+
+from spmd._torch.pipelining import PipelineStage
 
 
 @dataclass

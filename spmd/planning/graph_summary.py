@@ -16,7 +16,7 @@ from torch import fx
 
 from spmd.cost.memory import KINDS, Memory, inlined_values, is_alias, output_bytes
 from spmd.cost.model import CostModel, Group
-from spmd.ir import collectives
+from spmd.ir import Origin, collectives
 from spmd.ir.blocks import BlockSpan, Label, block, spans
 from spmd.ir.collectives import Communication, communications
 from spmd.ir.effects import is_collective
@@ -96,8 +96,8 @@ def _level(memory: Memory, index: int, total: int) -> Bytes:
 
 
 def _source(node: fx.Node) -> str:
-    """Where a collective comes from. A merged one has the line of its first member."""
-    for each in (node, *node.users):
+    """Where a collective comes from. A merged one has the line of its largest member."""
+    for each in (node, *sorted(node.users, key=output_bytes, reverse=True)):
         if "origin" in each.meta:
             return each.meta["origin"].source
     return ""
@@ -127,30 +127,36 @@ class _Reader:
         group = self._groups.get(found.group) or Group.of(found.group)
         span, held, flying = self._span[node], 0, 0
         if bucket is None:
-            end = told = finished(node) or node
+            end = finished(node) or node
+            line = _source(end)
             purpose = node.meta.get("purpose", "buffer" if found.kind == "broadcast" else "scalars")
             is_state = purpose in ("parameter", "update")
             owner = _owner(node) if is_state else unit_of(self._module(node))
             parts = {owner: found.nbytes}
         else:
             nodes, purpose = self._bucketed[bucket], bucket.purpose
-            end = told = nodes.get(collectives.finish, node)
-            owners = [""] * len(bucket.shapes)
+            end = nodes.get(collectives.finish, node)
+            numels, line = list(map(math.prod, bucket.shapes)), _source(end)
+            owners = [""] * len(numels)
             if bucket.kind == "all_gather":
                 shards: Any = node.args[0]
                 owners = list(map(_owner, shards))
                 span = self._first_use(end) if purpose == "parameter" else span
             elif purpose == "gradient":
-                owners = [unit_of(o.module) if o else "" for o in node.meta["origins"]]
+                origins = [each or Origin("backward") for each in node.meta["origins"]]
+                owners = [unit_of(each.module) for each in origins]
+                line = origins[numels.index(max(numels))].source
                 if found.group == bucket.group and bucket.result is not None:
                     held = bucket.result.nbytes if bucket.result.in_arena else 0
                     flying = sum(each.nbytes for each in (bucket.source, bucket.scratch) if each)
                     end = nodes.get(collectives.advance, end) if bucket.rows else end
-            numels, parts = list(map(math.prod, bucket.shapes)), Counter[str]()
-            whole = max(sum(numels), 1)
+            parts, whole = Counter[str](), max(sum(numels), 1)
             for owner, numel in zip(owners, numels, strict=True):
                 parts[owner] += numel * found.nbytes // whole
-        about = purpose, self.spans[span].phase, _source(told)
+        phase = self.spans[span].phase
+        if (purpose, phase) == ("gradient", "forward"):  # a chunked head's, before the loss is done
+            phase = "backward"
+        about = purpose, phase, line
         places = self._at[node], self._at[end], span
         what, dtype = (found.kind, group, found.nbytes), dtype_names([found.dtype])
         return Collective(*what, *about, *places, parts, held, flying, dtype=dtype)

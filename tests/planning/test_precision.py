@@ -35,6 +35,8 @@ def test_a_plan_counts_earlier_gradients_and_names_the_dtype(tmp_path, capsys):
     assert ("gradient", "float32") in dtypes
     files = {each["source"].partition(":")[0] for each in whole["collectives"]}
     assert "loss_utils.py" in files and "test_precision.py" not in files  # the model's own lines
+    reductions = [each for each in whole["collectives"] if each["purpose"] == "gradient"]
+    assert all(each["source"] and each["phase"] != "forward" for each in reductions)
 
 
 def test_a_report_gives_speed_utilisation_and_dtypes():

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import sympy
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv, _constrain_range_for_size
 from torch.utils._sympy.functions import FloorDiv
@@ -21,6 +23,13 @@ def has_fake_mode() -> bool:
 def fake_mode(value: torch.Tensor) -> Any:
     assert isinstance(value, FakeTensor)
     return value.fake_mode
+
+
+def keeping_symbols(like: torch.Tensor) -> AbstractContextManager[Any]:
+    """Before torch 2.13, matmul's C++ fixes its operands' sizes at the values that were traced."""
+    env = fake_mode(like).shape_env
+    is_needed = torch.__version__ < "2.13" and env is not None and env.var_to_range
+    return enable_python_dispatcher() if is_needed else nullcontext()
 
 
 def fake_tensor(like: torch.Tensor, shape: list[Any], dtype: torch.dtype) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from spmd._torch.ops import UNSAFE_VIEW, TorchDispatchMode, schema
-from spmd._torch.shapes import fake_mode
+from spmd._torch.shapes import fake_mode, keeping_symbols
 from spmd.ir.attention import attention, attention_backward
 from spmd.ir.calls import body_of
 from spmd.ir.extents import extent, shape_of
@@ -80,6 +80,7 @@ def record(emitter: Emitter, function: Callable[[Any], Sequence[Any]], arguments
     like = recorder.like
     with (
         fake_mode(like),
+        keeping_symbols(like),
         torch.no_grad(),
         torch.autocast(like.device.type, enabled=False),
         recorder,

@@ -51,10 +51,10 @@ def cut_into_stages(
     cuts = cuts_at(gm, points)
     stages = _stage_count(cuts, ranks, schedule, gm)
     known = {name: at for name, (at, of) in gm.meta["stages"].items() if of == stages}
+    run_passes(gm, microbatching_passes(), Context())  # first, as they save work that cuts weigh
     if cuts.stages == 1:
         cuts = automatic_cuts(gm, stages, ranks, known)
 
-    run_passes(gm, microbatching_passes(), Context())
     mark_costly(gm.graph)
     micro.count_labels_first(gm.graph)
     if is_partial(gm) and not micro.batch_rows(gm.graph):  # it has not come to the batch

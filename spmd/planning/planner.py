@@ -15,6 +15,8 @@ from spmd.capture.captured import Captured
 from spmd.comm.transports import native, nccl
 from spmd.modes import Hybrid, PipelineParallel
 from spmd.modes.base import StrategyMode
+from spmd.passes.context import Context
+from spmd.passes.manager import microbatching_passes, run_passes
 from spmd.pipelining import SplitPoint
 from spmd.pipelining.cuts import balance, weigh_units
 from spmd.pipelining.driver import default_count
@@ -174,7 +176,7 @@ def _block_stages(
     """The stage that automatic cuts give each of the alike blocks, of which `kept` are traced."""
     count, start = stack.count, stack.first
     gm = StrategyMode.partition(mode, captured.graph.gm).gm
-    units = weigh_units(gm, stages=1)
+    units = weigh_units(run_passes(gm, microbatching_passes(), Context()), stages=1)
     events = zip(gm.meta["timeline"], units.by_tick[1:], strict=True)
     entered = {event.module: unit for event, unit in events if event.kind == "enter"}
     first, weights = entered.get(f"{path}.{start}"), units.weights

@@ -200,3 +200,20 @@ def test_a_stage_s_saved_views_take_no_memory():
         for batch in (x, x.view(4, -1, 64))
     )
     assert nested == pytest.approx(flat, rel=0.01)
+
+
+def test_a_cut_counts_a_chunked_head_s_logits_once():
+    """The head has 0.9 of a block's weights, so two blocks on one stage would be the slower cut."""
+
+    def classify(model, opt, x, labels):
+        torch.nn.functional.cross_entropy(model.head(model(x)), labels).backward()
+        opt.step()
+        opt.zero_grad()
+
+    model, _, x = job(WIDE, 2, 4096, "meta", stem=True)
+    model.stem = torch.nn.LayerNorm(WIDE, device="meta")
+    model.head = torch.nn.Linear(WIDE, 7400, bias=False, device="meta")
+    labels = torch.zeros(4096, dtype=torch.long, device="meta")
+    values = model, torch.optim.SGD(model.parameters(), 0.01), x, labels
+    found = _plan(spmd.PipelineParallel(microbatches=4), values, 2, classify)["parameters"]
+    assert [each["stage"] for each in found if ".up." in each["name"]] == [0, 1]

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import operator
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -188,8 +189,9 @@ class Agreement:
             self._update = _maths(update)
         if self._is_joined or self._groups:
             inputs = self._of_all if self._is_joined else self._of_group
-            inputs.constants += sorted({f"{n!r} in {line}" for n, line in _literals(graph.nodes)})
-            inputs.constants += program.captured.choices
+            literals = {f"{n!r} at {line}" for n, line in _literals(graph.nodes)}
+            inputs.constants += sorted(_without_files(literals))
+            inputs.constants += _without_files(program.captured.choices)
             self._ops = _ops(state_nodes(graph))
 
     def fingerprint(self, values: list[Any]) -> int:
@@ -284,7 +286,8 @@ class Agreement:
         program, staged, captured = self._program, self._program.staged, self._program.captured
         if self._is_joined or self._groups:
             groups: Any = () if self._is_joined else self._groups
-            _compare(step, captured.choices, "takes another branch", _SAME_OPS, groups)
+            choices = _without_files(captured.choices)
+            _compare(step, choices, "takes another branch", _SAME_OPS, groups)
         if staged is not None:
             fix = "Take the same branches, and give the mode the same arguments, on every rank."
             what, pipelines = (
@@ -332,9 +335,12 @@ def _literals(nodes: Iterable[fx.Node]) -> Iterator[tuple[float, str]]:
         is_maths = torch.Tag.pointwise in getattr(node.target, "tags", ())
         if is_maths or node.target in _TAKES_NUMBERS:
             numbers = [a for a in (*node.args, *node.kwargs.values()) if isinstance(a, int | float)]
-            # Without the file's name, which a launcher may make up for each rank.
-            _, _, line = node.meta["origin"].source.partition(" in ")
-            yield from ((number, line) for number in numbers)
+            yield from ((number, node.meta["origin"].source) for number in numbers)
+
+
+def _without_files(lines: Iterable[str]) -> list[str]:
+    """A launcher may give the script another name on each rank."""
+    return [re.sub(r" at .*?:(\d+ in )", r" at line \1", line, count=1) for line in lines]
 
 
 def _ops(nodes: Iterable[fx.Node]) -> list[str]:

@@ -1,5 +1,6 @@
 """Ranks that must have something in common get an error, whenever they start to differ in it."""
 
+import random
 import shutil
 import tempfile
 from unittest import mock
@@ -102,8 +103,9 @@ def test_a_mask_that_the_step_reaches_is_compared_however_it_is_written(ranks, m
 def test_each_rank_may_have_the_script_under_another_name(ranks):
     def job():
         def scaled(model, opt, x, y):
-            return oracle.train(model, opt, x * 0.5, y)
+            return oracle.train(model, opt, x * 0.5 if random.random() < 2 else x, y)
 
+        random.seed(0)
         with tempfile.NamedTemporaryFile("w", suffix=".py") as copy:
             shutil.copyfile(__file__, copy.name)
             scaled.__code__ = scaled.__code__.replace(co_filename=copy.name)

@@ -112,7 +112,8 @@ def searched(
     best = min(search.check(most, math.inf), key=lambda each: each.estimate.seconds)
     mode = best.estimate.layout.mode()
     found = facts(best.summary, dry_run.costs, dry_run.step, mode, [dry_run.build], limit)
-    found["_layouts"] = [each.layout for each in search.fitting]
+    fitting = sorted(search.fitting, key=lambda each: not each.is_compiled)
+    found["_layouts"] = [each.layout for each in fitting]
     found["layouts"] = [
         {
             "rows": -(-rows // each.layout.data),
@@ -122,7 +123,7 @@ def searched(
             "peak_bytes": each.peak_bytes,
             "python": search.code(each),
         }
-        for each in search.fitting
+        for each in fitting
     ]
     return found
 

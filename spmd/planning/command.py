@@ -108,7 +108,7 @@ def _listing(facts: tables.Facts) -> str:
     heads, rows = tables.layout_table(facts)
     shown = [pair for pair in zip(rows, facts["layouts"], strict=True) if pair[1]["compiled"]]
     rows, counts = [row for row, _ in shown], ["Rows", *(str(each["rows"]) for _, each in shown)]
-    head, *lines = aligned([[*row[:-1], n] for row, n in zip([heads, *rows], counts, strict=False)])
+    head, *lines = aligned([[*row[:-2], n] for row, n in zip([heads, *rows], counts, strict=False)])
     return "\n".join(
         [
             f"{len(facts['layouts'])} layouts are predicted to fit in "

@@ -8,7 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from spmd.cost.model import Group
+from spmd.ir.blocks import block
 from spmd.pipelining.schedules import task_lists
 from spmd.planning.recompute import stage_savings
 from spmd.planning.stack import NotRepeated
@@ -110,8 +113,8 @@ def _collectives(graph: GraphSummary, repeat: Repeat, moved: Sequence[int]) -> I
             )
 
 
-def _graph(graph: GraphSummary, repeat: Repeat, growth: float) -> GraphSummary:
-    """The update takes `growth` times as long."""
+def _graph(graph: GraphSummary, repeat: Repeat, growth: float, keeps: bool = True) -> GraphSummary:
+    """The update takes `growth` times as long. Unless it `keeps`, no block leaves memory behind."""
     phases = [span.phase for span in graph.spans if span.block == repeat.block]
     if len(set(phases)) < len(phases):
         raise NotRepeated
@@ -119,7 +122,7 @@ def _graph(graph: GraphSummary, repeat: Repeat, growth: float) -> GraphSummary:
     moved, offset, level = [], bytes_of(OTHER, 0), graph.before
     for span in graph.spans:
         moved.append(len(spans))
-        change, level = span.after - level, span.after
+        change, level = (span.after - level) * keeps, span.after
         seconds = span.seconds * (growth if span.phase == "update" else 1)
         for name in repeat.names(span.block, span.phase):
             spans.append(span.plus(offset, block=name, seconds=seconds))
@@ -192,23 +195,38 @@ def _stage(stage: Stage, repeat: Repeat, groups: dict[str, Group]) -> Stage:
     here = {each.name for each in stage.state}
     state, gained, growth = _state([each for each in stage.state if each.owner in here], repeat)
     start, update = stage.tasks[0].graph, stage.tasks[-1].graph
-    gathers = (each for each in start.collectives if each.purpose == "parameter")
-    gathered = repeat.extra * sum(each.parts.get(repeat.block, 0) for each in gathers)
+    by_group = Counter[str]()  # along two mesh dimensions, only the later gather's result stays
+    for each in (each for each in start.collectives if each.purpose == "parameter"):
+        by_group[each.group.name] += each.parts.get(repeat.block, 0)
+    gathered = repeat.extra * max(by_group.values(), default=0)
     # With more blocks, two buckets are under way together.
     reductions = (each for each in update.collectives if each.kind == "reduce_scatter")
     bucket = max((each.in_flight for each in reductions if repeat.owns(each)), default=0)
     room = max(2 * bucket - start.before[COMMUNICATION], 0) * (repeat.extra > 0)
-    gained[COMMUNICATION] = gathered + room
-    totals, tasks = bytes_of(GRADIENTS, gathered or gained[PARAMETERS]), []
+    gained[COMMUNICATION] = max(gathered, room)  # they reuse the gathered weights' memory
+    # The totals of sharded parameters may be whole.
+    levels = [task.base[GRADIENTS] for task in stage.tasks if task.microbatch is not None] or [0]
+    own = sum(each.nbytes for each in stage.state if each.role == "parameter")
+    factor = max((max(levels) - min(levels)) / max(own, 1), 1)
+    totals, tasks = bytes_of(GRADIENTS, int(factor * gained[PARAMETERS])), []
+    casts = bytes_of(PARAMETERS, 0)  # what the new blocks set up, which all microbatches use
     for task in (task for task in stage.tasks if not task.microbatch):
-        graph = _graph(task.graph, repeat, growth)
+        # The weights' turn only adds to the totals.
+        graph = _graph(task.graph, repeat, growth, keeps=task.kind != "weights")
         graph.collectives[:] = [
             replace(each, group=groups.get(each.group.name, each.group))
             for each in graph.collectives
         ]
         base = task.base + gained + totals * (task.kind in ("backward", "weights", "update"))
-        tasks.append(replace(task, graph=graph, base=base))
+        tasks.append(replace(task, graph=graph, base=base + casts * (task.microbatch == 0)))
+        if task.kind == "setup" and graph.spans:
+            casts = graph.spans[-1].after - task.graph.spans[-1].after
     return Stage(tasks, state)
+
+
+def _left_outside_blocks(graph: GraphSummary) -> int:
+    changes = np.diff([graph.before, *(span.after for span in graph.spans)], axis=0)
+    return int(changes[[not block(span.block) for span in graph.spans], ACTIVATIONS].sum())
 
 
 def _scheduled(
@@ -225,7 +243,9 @@ def _scheduled(
     saved = int(forward.graph.spans[-1].after.sum()) + sum(m.nbytes for m in forward.receives)
     totals = [backward, *rest][-1].base[GRADIENTS] - forward.base[GRADIENTS]
     # The weights' turn holds the gradients of activations, and fewer activations.
-    change = blocks * sum(each.base[ACTIVATIONS] - backward.base[ACTIVATIONS] for each in rest)
+    once_only = _left_outside_blocks(backward.graph)  # such as a chunked head's weight gradient
+    grown = (each.base[ACTIVATIONS] - backward.base[ACTIVATIONS] for each in rest)
+    change = sum(once_only + blocks * (each - once_only) for each in grown)
     looped, in_flight, has_totals = [], 0, False
     for kind, number in (turn for turn in turns if turn[0] in tasks):
         task, way = tasks[kind], 1 if kind == "forward" else -1

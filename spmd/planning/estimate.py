@@ -152,18 +152,31 @@ class Estimator:
         return Estimate(layout, seconds, graph.peak, graph is not whole, seconds / (last or 1))
 
     def _ladders_of(self, layout: Layout) -> dict[str, Ladder]:
-        if layout.expert == 1:
+        """A split's own, as they stop at what has travelled."""
+        if layout.expert > 1:
+            ladders, share = self._splits["expert"].ladders, 1 / layout.tensor
+        elif layout.context > 1:
+            split = self._splits["context"]
+            ladders, share = split.ladders, split.size / layout.tensor
+        else:
             return self._ladders
-        ladders, tensor = self._splits["expert"].ladders.items(), layout.tensor
-        return {name: [(s / tensor, n // tensor + 1) for s, n in rungs] for name, rungs in ladders}
+        return {
+            name: [(seconds * share, int(nbytes * share) + 1) for seconds, nbytes in rungs]
+            for name, rungs in ladders.items()
+        }
 
     def _travelled(self, layout: Layout) -> Counter[str]:
-        """What each block with experts saves beyond its figure without expert parallelism."""
-        if layout.expert == 1:
-            return Counter()
-        theirs, ours = self._splits["expert"].saved, self._saved
+        """What each block saves beyond its figure without expert or context parallelism."""
+        found, ours = Counter[str](), self._saved
         shares = layout.tensor if layout.sequence_parallel else 1
-        return Counter({n: max(theirs[n] // shares - ours[n], 0) for n in +self._experts})
+        if layout.expert > 1:
+            theirs = self._splits["expert"].saved
+            found += Counter({n: theirs[n] // shares - ours[n] for n in +self._experts})
+        if layout.context > 1:
+            theirs, size = self._splits["context"].saved, self._splits["context"].size
+            blocks = filter(block, ours.keys() & theirs.keys())
+            found += +Counter({n: theirs[n] * size // shares - ours[n] for n in blocks})
+        return found
 
     def earlier_bytes(self, layout: Layout) -> int:
         """Of the gradients that a rank holds between calls."""

@@ -103,9 +103,15 @@ def _source(node: fx.Node) -> str:
     return ""
 
 
-def _owner(node: fx.Node) -> str:
+def _owner(node: fx.Node, bucketed: Mapping[Any, Mapping[Any, fx.Node]]) -> str:
+    """The unit of the parameter that the node is made from, perhaps by an earlier gather."""
     while "input" not in node.meta and node.all_input_nodes:
-        node = node.all_input_nodes[0]
+        source = node.all_input_nodes[0]
+        bucket = collectives.collective_of(source) if node.target is operator.getitem else None
+        if bucket is not None and bucket.kind == "all_gather":
+            shards: Any = bucketed[bucket][collectives.start].args[0]
+            source = shards[node.args[1]]
+        node = source
     return unit_of(node.meta["input"].name.rpartition(".")[0]) if "input" in node.meta else ""
 
 
@@ -131,7 +137,7 @@ class _Reader:
             line = _source(end)
             purpose = node.meta.get("purpose", "buffer" if found.kind == "broadcast" else "scalars")
             is_state = purpose in ("parameter", "update")
-            owner = _owner(node) if is_state else unit_of(self._module(node))
+            owner = _owner(node, self._bucketed) if is_state else unit_of(self._module(node))
             parts = {owner: found.nbytes}
         else:
             nodes, purpose = self._bucketed[bucket], bucket.purpose
@@ -140,7 +146,7 @@ class _Reader:
             owners = [""] * len(numels)
             if bucket.kind == "all_gather":
                 shards: Any = node.args[0]
-                owners = list(map(_owner, shards))
+                owners = [_owner(each, self._bucketed) for each in shards]
                 span = self._first_use(end) if purpose == "parameter" else span
             elif purpose == "gradient":
                 origins = [each or Origin("backward") for each in node.meta["origins"]]

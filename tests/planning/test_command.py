@@ -31,8 +31,9 @@ def test_llama_3_is_planned_from_its_configuration(config, tmp_path, capsys):
     assert main(["plan", config, *options.split()]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["parameter_count"] == 8_030_261_248 and "4 of the 32" in plan["notes"][0]
-    seconds = [each["step_seconds"] for each in plan["layouts"]]
-    assert len(seconds) > 1 and seconds == sorted(seconds)
+    order = [(not each["compiled"], each["step_seconds"]) for each in plan["layouts"]]
+    assert len(order) > 1 and order == sorted(order)
+    assert plan["layouts"][0]["compiled"] and plan["layouts"][0]["peak_bytes"] == plan["peak_bytes"]
     for each in plan["layouts"]:
         assert each["peak_bytes"] <= 2**34
         assert callable(eval(each["python"].removeprefix("@"), {"spmd": spmd}))

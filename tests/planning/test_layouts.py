@@ -7,9 +7,11 @@ import torch
 import transformers
 
 import spmd
+from spmd.planning.api import planner_for
 from spmd.planning.command import main, train_step
 from spmd.planning.layouts import Choices, Layout, layouts
 from spmd.planning.pooled import Pooled
+from spmd.planning.search import Search
 from tests import oracle
 from tests.planning.models import job, train
 from tests.planning.test_plan import WIDE
@@ -47,6 +49,19 @@ def test_each_printed_line_compiles_and_fits(tmp_path, capsys):
         step = eval(line, {"spmd": spmd, "torch": torch})(train_step)
         plan = spmd.plan(step, values, world_size=4, hardware="h100", exact=True).to_json()
         assert plan["peak_bytes"] <= 400 * 2**20
+
+
+def test_an_estimate_does_not_recompute_what_has_travelled_between_context_ranks():
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=8, vocab_size=64, use_cache=False)
+    with torch.device("meta"):
+        model, ids = transformers.LlamaForCausalLM(config), torch.empty(1, 8192, dtype=torch.long)
+    values = model, torch.optim.AdamW(model.parameters()), {"input_ids": ids, "labels": ids + 0}
+    with planner_for(train_step, values, None, 2, "h100") as planner:
+        search, layout = Search(planner, 2, 2, limit=1), Layout(1, 1, "replicate", context=2)
+        estimate = next(each for each in search.estimates if each.layout == layout)
+        least = planner.summarise(layout.mode(), 2, [2], 1).peak.sum()
+    assert estimate.peak_bytes == pytest.approx(least, rel=0.25)
 
 
 def test_a_few_blocks_stand_for_all_in_a_pipeline_that_recomputes():

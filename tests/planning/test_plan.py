@@ -202,18 +202,38 @@ def test_a_stage_s_saved_views_take_no_memory():
     assert nested == pytest.approx(flat, rel=0.01)
 
 
-def test_a_cut_counts_a_chunked_head_s_logits_once():
-    """The head has 0.9 of a block's weights, so two blocks on one stage would be the slower cut."""
+def _classify(model, opt, x, labels):
+    torch.nn.functional.cross_entropy(model.head(model(x)), labels).backward()
+    opt.step()
+    opt.zero_grad()
 
-    def classify(model, opt, x, labels):
-        torch.nn.functional.cross_entropy(model.head(model(x)), labels).backward()
-        opt.step()
-        opt.zero_grad()
 
-    model, _, x = job(WIDE, 2, 4096, "meta", stem=True)
-    model.stem = torch.nn.LayerNorm(WIDE, device="meta")
-    model.head = torch.nn.Linear(WIDE, 7400, bias=False, device="meta")
+def _classifier(depth, classes, dtype=torch.float32):
+    model, _, x = job(WIDE, depth, 4096, "meta", stem=True)
+    model.head = torch.nn.Linear(WIDE, classes, bias=False, device="meta")
     labels = torch.zeros(4096, dtype=torch.long, device="meta")
-    values = model, torch.optim.SGD(model.parameters(), 0.01), x, labels
-    found = _plan(spmd.PipelineParallel(microbatches=4), values, 2, classify)["parameters"]
-    assert [each["stage"] for each in found if ".up." in each["name"]] == [0, 1]
+    return model, torch.optim.SGD(model.parameters(), 0.01), x.to(dtype), labels
+
+
+def test_a_cut_counts_a_chunked_head_s_logits_once():
+    """The head has 0.95 of a block's weights, so both blocks on one stage is the slower cut."""
+    found = _plan(spmd.PipelineParallel(microbatches=4), _classifier(2, 7800), 2, _classify)
+    assert [each["stage"] for each in found["parameters"] if ".up." in each["name"]] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("styles", "microbatches"),
+    [(["replicate"], 2), (["fully_shard"], None), (["fully_shard", "fully_shard"], 2)],
+    ids=["casts", "whole totals", "two gathers"],
+)
+def test_a_few_blocks_stand_for_all_in_a_pipeline_with_a_head_and_casts(styles, microbatches):
+    def plan(exact):
+        data = (spmd.DataParallel(style, size=2) for style in styles)
+        mode = spmd.Hybrid(*data, spmd.PipelineParallel(2, microbatches=microbatches))
+        values, ranks = _classifier(10, 8192, torch.bfloat16), 2 ** (len(styles) + 1)
+        return _plan(mode, values, ranks, _classify, exact, param_dtype=torch.bfloat16)
+
+    few, whole = plan(False), plan(True)
+    assert few["notes"] and not whole["notes"]
+    for ours, theirs in zip(few["stages"], whole["stages"], strict=True):
+        assert ours["peak_bytes"] == pytest.approx(theirs["peak_bytes"], rel=0.05)

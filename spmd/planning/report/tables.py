@@ -155,11 +155,12 @@ def layout_table(facts: Facts) -> Table:
             f"{layout.stages} x {layout.microbatches}" if layout.stages > 1 else "no",
             *(str(n) if n > 1 else "no" for n in (layout.expert, layout.context, layout.tensor)),
             "yes" if each["recomputes"] else "no",
+            "compiled" if each["compiled"] else "estimated",
             each["python"],
         ]
         for each, layout in zip(facts["layouts"], facts["_layouts"], strict=True)
     ]
-    return [*heads, "Recompute", "Python"], rows
+    return [*heads, "Recompute", "Figures", "Python"], rows
 
 
 def title(facts: Facts) -> str:

@@ -194,16 +194,7 @@ def _stage(stage: Stage, repeat: Repeat, groups: dict[str, Group]) -> Stage:
     """Its tasks are those of the first microbatch, and those that run once."""
     here = {each.name for each in stage.state}
     state, gained, growth = _state([each for each in stage.state if each.owner in here], repeat)
-    start, update = stage.tasks[0].graph, stage.tasks[-1].graph
-    by_group = Counter[str]()  # along two mesh dimensions, only the later gather's result stays
-    for each in (each for each in start.collectives if each.purpose == "parameter"):
-        by_group[each.group.name] += each.parts.get(repeat.block, 0)
-    gathered = repeat.extra * max(by_group.values(), default=0)
-    # With more blocks, two buckets are under way together.
-    reductions = (each for each in update.collectives if each.kind == "reduce_scatter")
-    bucket = max((each.in_flight for each in reductions if repeat.owns(each)), default=0)
-    room = max(2 * bucket - start.before[COMMUNICATION], 0) * (repeat.extra > 0)
-    gained[COMMUNICATION] = max(gathered, room)  # they reuse the gathered weights' memory
+    gained[COMMUNICATION] = _arena_growth(stage.tasks[0].graph, stage.tasks[-1].graph, repeat)
     # The totals of sharded parameters may be whole.
     levels = [task.base[GRADIENTS] for task in stage.tasks if task.microbatch is not None] or [0]
     own = sum(each.nbytes for each in stage.state if each.role == "parameter")
@@ -222,6 +213,17 @@ def _stage(stage: Stage, repeat: Repeat, groups: dict[str, Group]) -> Stage:
         if task.kind == "setup" and graph.spans:
             casts = graph.spans[-1].after - task.graph.spans[-1].after
     return Stage(tasks, state)
+
+
+def _arena_growth(start: GraphSummary, update: GraphSummary, repeat: Repeat) -> int:
+    """A stage's arena holds its gathered weights, and later two of its buckets together."""
+    gathered = Counter[str]()  # by group: along two dimensions, only the later result stays
+    for each in (each for each in start.collectives if each.purpose == "parameter"):
+        gathered[each.group.name] += each.nbytes + repeat.extra * each.parts.get(repeat.block, 0)
+    reductions = (each for each in update.collectives if each.kind == "reduce_scatter")
+    buckets = (2 * each.in_flight for each in reductions if repeat.owns(each))
+    needed = max([*gathered.values(), *buckets], default=0)
+    return max(needed - int(start.before[COMMUNICATION]), 0) * (repeat.extra > 0)
 
 
 def _left_outside_blocks(graph: GraphSummary) -> int:

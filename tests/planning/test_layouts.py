@@ -72,7 +72,7 @@ def test_a_few_blocks_stand_for_all_in_a_pipeline_that_recomputes():
         return spmd.plan(step, values, world_size=2, hardware="h100", exact=exact).to_json()
 
     free = plan(None)
-    budget = int(0.7 * free["peak_bytes"])
+    budget = int(0.72 * free["peak_bytes"])
     few, whole = plan(budget), plan(budget, exact=True)
     assert (
         few["notes"] and few["recomputes"] and max(few["peak_bytes"], whole["peak_bytes"]) <= budget

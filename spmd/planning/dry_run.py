@@ -22,11 +22,11 @@ from spmd.capture.trace import StepCall, TraceOptions, capture
 from spmd.cost.hardware import Hardware
 from spmd.cost.model import CostModel
 from spmd.cost.profiler import Profiler
+from spmd.ir.blocks import block_or_module
 from spmd.modes import ParallelMode
 from spmd.passes.context import Context
 from spmd.passes.memory.activations import Activations
 from spmd.planning.gpu_trace import as_on_a_gpu
-from spmd.planning.graph_summary import unit_of
 from spmd.planning.paths import longest_path
 from spmd.planning.program_summary import planned, summarise_program
 from spmd.planning.summary import Ladder, ProgramSummary
@@ -138,7 +138,7 @@ def _ladders(activations: Activations, profiler: Profiler) -> Iterator[tuple[str
         origins = [node.meta["origin"] for node in region.nodes if "origin" in node.meta]
         rungs = activations.ladder(region, profiler.seconds(region.repeatable))
         if rungs and origins:
-            names = [unit_of(each.module) for each in origins]
+            names = [block_or_module(each.module) for each in origins]
             name = next((each for each in reversed(names) if each in region.labels), names[-1])
             yield name, [(rung.seconds, rung.nbytes) for rung in rungs]
 

@@ -13,9 +13,8 @@ import numpy as np
 
 from spmd.comm.transports import nccl
 from spmd.cost.model import CostModel, Group
-from spmd.ir.blocks import block
+from spmd.ir.blocks import block, block_or_module
 from spmd.pipelining.cuts import balance
-from spmd.planning.graph_summary import unit_of
 from spmd.planning.layouts import Layout
 from spmd.planning.recompute import recomputed, stage_savings
 from spmd.planning.summary import (
@@ -123,7 +122,7 @@ class Estimator:
         self._weights, self._states, self._experts = (Counter[str]() for _ in range(3))
         for each in stage.state:
             held = self._states if each.role == "optimizer" else self._weights
-            unit = unit_of(each.owner.rpartition(".")[0])
+            unit = block_or_module(each.owner.rpartition(".")[0])
             held[unit] += each.nbytes * (each.role != "buffer")
             self._experts[unit] += each.nbytes * (each.name in experts)
         self.parameter_bytes = self._weights.total()

@@ -17,7 +17,7 @@ from torch import fx
 from spmd.cost.memory import KINDS, Memory, inlined_values, is_alias, output_bytes
 from spmd.cost.model import CostModel, Group
 from spmd.ir import Origin, collectives
-from spmd.ir.blocks import BlockSpan, Label, block, spans
+from spmd.ir.blocks import BlockSpan, Label, block_or_module, spans
 from spmd.ir.collectives import Communication, communications
 from spmd.ir.effects import is_collective
 from spmd.ir.nodes import finished, tensors_in
@@ -37,10 +37,6 @@ from spmd.planning.summary import (
 LOOP = "pipeline"  # the phase of the span that stands for a pipeline's microbatches
 
 
-def unit_of(module: str) -> str:
-    return block(module) or module
-
-
 def dtype_names(dtypes: Iterable[torch.dtype]) -> str:
     return ", ".join(dict.fromkeys(str(each).removeprefix("torch.") for each in dtypes))
 
@@ -56,12 +52,12 @@ def _label(node: fx.Node) -> Label | None:
         # A pipeline adds products to its totals. A stage's turn may have no other compute.
         origins = (arg.meta.get("origin") for arg in node.all_input_nodes)
         late = [each for each in origins if each and each.phase == "backward"]
-        return ("backward", unit_of(late[0].module)) if late else None
+        return ("backward", block_or_module(late[0].module)) if late else None
     if node.op != "call_function" or origin is None or node.target is operator.getitem:
         return None
     if is_collective(node) or is_alias(node) or _is_gathered(node):
         return None
-    return origin.phase, "" if origin.phase == "update" else unit_of(origin.module)
+    return origin.phase, "" if origin.phase == "update" else block_or_module(origin.module)
 
 
 def _is_gathered(node: fx.Node) -> bool:
@@ -112,7 +108,9 @@ def _owner(node: fx.Node, bucketed: Mapping[Any, Mapping[Any, fx.Node]]) -> str:
             shards: Any = bucketed[bucket][collectives.start].args[0]
             source = shards[node.args[1]]
         node = source
-    return unit_of(node.meta["input"].name.rpartition(".")[0]) if "input" in node.meta else ""
+    return (
+        block_or_module(node.meta["input"].name.rpartition(".")[0]) if "input" in node.meta else ""
+    )
 
 
 class _Reader:
@@ -137,7 +135,9 @@ class _Reader:
             line = _source(end)
             purpose = node.meta.get("purpose", "buffer" if found.kind == "broadcast" else "scalars")
             is_state = purpose in ("parameter", "update")
-            owner = _owner(node, self._bucketed) if is_state else unit_of(self._module(node))
+            owner = (
+                _owner(node, self._bucketed) if is_state else block_or_module(self._module(node))
+            )
             parts = {owner: found.nbytes}
         else:
             nodes, purpose = self._bucketed[bucket], bucket.purpose
@@ -150,7 +150,7 @@ class _Reader:
                 span = self._first_use(end) if purpose == "parameter" else span
             elif purpose == "gradient":
                 origins = [each or Origin("backward") for each in node.meta["origins"]]
-                owners = [unit_of(each.module) for each in origins]
+                owners = [block_or_module(each.module) for each in origins]
                 line = origins[numels.index(max(numels))].source
                 if found.group == bucket.group and bucket.result is not None:
                     held = bucket.result.nbytes if bucket.result.in_arena else 0
